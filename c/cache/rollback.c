@@ -114,3 +114,22 @@ tq_status tq_cache_truncate(tq_cache *cache, int64_t length, const tq_launch *la
         status = forget_queries(&edit, error);
     return finish(&edit, status, error);
 }
+
+static bool seals_without_loss(const tq_cache_options *options) {
+    const tq_format keys = options->key_format;
+    const tq_format values = options->value_format;
+    return !options->profile && (keys == TQ_FORMAT_F32 || keys == options->window_format) &&
+           (values == TQ_FORMAT_F32 || values == options->window_format);
+}
+
+int64_t tq_cache_resume_length(const tq_cache *cache, int64_t length) {
+    if (!cache || length < 0) return 0;
+    const tq_cache_options *options = &cache->setup->options;
+    const tq_cache_state *state = &cache->state;
+    const int64_t compressed_end = state->window_start + state->kept_rows;
+    const int64_t cooled = tq_cooled_end(options, length);
+    if (compressed_end <= tq_greater(cooled, state->first_held) || seals_without_loss(options)) {
+        return length;
+    }
+    return tq_lesser(length, cooled);
+}

@@ -784,6 +784,10 @@ TQ_API tq_status tq_cache_commit(tq_cache *cache, int64_t accepted, const tq_lau
  * tokens do. TQ_ERROR_STATE if a sliding window has freed tokens that the next query would see. */
 TQ_API tq_status tq_cache_truncate(tq_cache *cache, int64_t length, const tq_launch *launch,
                                    tq_error *error);
+/* A cut into sealed pages leaves the newest tokens compressed, which costs accuracy. To go on from
+ * `length` with as many exact tokens as a cache that was never cut, keep this many, which is at
+ * most `length`, and compute the others again. */
+TQ_API int64_t tq_cache_resume_length(const tq_cache *cache, int64_t length);
 
 typedef struct tq_cache_info {
     uint32_t size;

@@ -195,3 +195,35 @@ def test_forks_on_threads_do_not_disturb_each_other(cpu_backend, rng):
     del base
     with ThreadPoolExecutor(4) as pool:
         assert list(pool.map(grow, forks, futures, drops)) == expected
+
+
+@pytest.mark.parametrize("first_cut", [900, 650, 70])
+def test_resuming_stores_the_bytes_of_a_cache_that_was_never_cut(rng, first_cut):
+    tokens = make_tokens(rng, 900)
+    options = {
+        "hot_window": 100,
+        "min_tokens": 400,
+        "profile": make_profile(rng, [("tq3", "tq2"), ("tq4", "tq3")]),
+    }
+    whole = small_cache(None, tokens, **options)
+    whole.truncate(first_cut)
+    # Pages start at 4, 132, 260 and so on. By 900 tokens, those before 772 are sealed.
+    expected = {0: 0, 3: 3, 60: 4, 399: 4, 400: 260, 487: 260, 488: 388, 650: 516, 871: 644}
+    for length, kept in (expected | {872: 872, 900: 900}).items():
+        if length <= first_cut:
+            cache = whole.fork()
+            assert cache.resume_length(length) == kept
+            cache.truncate(kept)
+            cache.step(*tokens.cut(kept, length))
+            never_cut = small_cache(None, tokens.cut(0, length), **options)
+            assert cache.to_bytes() == never_cut.to_bytes()
+
+
+@pytest.mark.parametrize(
+    "options",
+    [{"min_tokens": 901}, {"sliding_window": 50}, {"keys": "float32", "values": "float32"}],
+    ids=["not sealed", "freed", "exact pages"],
+)
+def test_nothing_is_read_again_if_nothing_is_compressed(rng, options):
+    cache = small_cache(None, make_tokens(rng, 900), hot_window=256, **options)
+    assert cache.resume_length(880) == 880

@@ -181,6 +181,13 @@ class KVCache:
         with self._turn.to_change():
             checked(lib.tq_cache_truncate, self._handle, kept, self._launch)
 
+    def resume_length(self, n: int) -> int:
+        """How many tokens to keep, so that token `n` sees as many exact as if there had been no
+        cut. The others before it have to be computed again."""
+        length = integer(n, "n", least=0)
+        with self._turn.to_read():
+            return int(lib.tq_cache_resume_length(self._handle, length))
+
     def fork(self) -> Self:
         """An independent cache with the same contents, which shares every full page."""
         with self._turn.to_read():
