@@ -105,6 +105,13 @@ def test_a_profile_is_checked_against_the_model(enable, tmp_path):
         enable(make(seed=1), profile=profile)
     with pytest.raises(ValueError, match="the shape of its layer 0"):
         enable(make(head_dim=16), profile=profile)
+    with pytest.raises(ValueError, match="its rope_theta was 10000, not 500000"):
+        enable(make(rope_theta=5e5), profile=profile)
+    for part in ("self_attn.q_proj", "input_layernorm"):
+        module = dict((sharper := make()).layers[0].named_modules())[part]
+        module.weight = 2 * module.weight
+        with pytest.raises(ValueError, match="its weights differ in scale"):
+            enable(sharper, profile=profile)
 
 
 def test_transformers_measures_the_same_profile(model_folder):

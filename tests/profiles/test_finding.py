@@ -1,8 +1,10 @@
 """find_profile: what is kept, what is measured again, and what is refused."""
 
 import os
+import signal
 import subprocess
 import sys
+import threading
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import replace
 
@@ -10,6 +12,7 @@ import numpy as np
 import pytest
 
 import turboquant_c as tq
+from turboquant_c._profiles import kept
 
 MODEL = tq.ModelIdentity("ours", tq.ModelIdentity.digest([5, 7]), fingerprint="f")
 
@@ -37,11 +40,13 @@ def test_a_model_is_measured_once_for_all_sizes():
     assert tq.find_profile("auto", replace(MODEL, name="moved"), measure) == profile
     assert tq.find_profile(4, MODEL, measure) == profile.with_bits(4) != profile
     assert measure.calls == 1
-    for change in ("weights", "adapters", "fingerprint"):
+    for change in ("weights", "adapters", "fingerprint", "tokens"):
         tq.find_profile("auto", replace(MODEL, **{change: "other"}), measure)
+    for change in ("scales", "settings"):
+        tq.find_profile("auto", replace(MODEL, **{change: (("other", 1.0),)}), measure)
     for name in ("one", "another"):
         tq.find_profile("auto", tq.ModelIdentity(name), measure)
-    assert measure.calls == 6
+    assert measure.calls == 9
 
 
 @pytest.mark.skipif(sys.platform != "linux", reason="the variable is Linux's")
@@ -81,10 +86,13 @@ def test_a_failed_measurement_keeps_nothing_and_holds_no_lock(folder):
 
 CHILD = """
 import sys, time, turboquant_c as tq
+from turboquant_c._profiles import kept
+
+kept._PULSE_SECONDS = 0.05
 
 def measure():
-    print("measured")
-    time.sleep(0.5)
+    print("measured", flush=True)
+    time.sleep(float(sys.argv[1]))
     return tq.Profiler(3, "m").profile()
 
 print("ready", flush=True)
@@ -93,13 +101,73 @@ print(len(tq.find_profile("auto", tq.ModelIdentity("m"), measure).layers))
 """
 
 
-def test_processes_that_start_together_measure_once():
+def child(seconds):
     pipes = {"stdin": subprocess.PIPE, "stdout": subprocess.PIPE, "text": True}
-    children = [subprocess.Popen([sys.executable, "-c", CHILD], **pipes) for _ in range(3)]
+    return subprocess.Popen([sys.executable, "-c", CHILD, str(seconds)], **pipes)
+
+
+def test_processes_that_start_together_measure_once():
+    children = [child(0.5) for _ in range(3)]
     assert [child.stdout.readline() for child in children] == ["ready\n"] * 3
     with ThreadPoolExecutor(3) as pool:
         outputs = sorted(pool.map(lambda child: child.communicate("")[0], children))
     assert outputs == ["3\n", "3\n", "measured\n3\n"]
+
+
+@pytest.mark.skipif(sys.platform == "win32", reason="it stops a process")
+@pytest.mark.parametrize("stopped", [False, True])
+def test_a_wait_is_announced_and_lasts_while_the_measurer_runs(stopped, monkeypatch, caplog):
+    monkeypatch.setattr(kept, "_PULSE_SECONDS", 0.05)
+    monkeypatch.setattr(kept, "_PATIENCE_SECONDS", 1.5)
+    with child(3) as other:
+        try:
+            other.stdin.close()
+            assert [other.stdout.readline() for _ in range(2)] == ["ready\n", "measured\n"]
+            if stopped:
+                other.send_signal(signal.SIGSTOP)
+            tq.find_profile("auto", tq.ModelIdentity("m"), measure := Measure())
+        finally:
+            other.kill()
+    assert "waiting for another process to measure m" in caplog.text
+    assert measure.calls == stopped == ("has stopped" in caplog.text)
+
+
+@pytest.mark.skipif(not hasattr(os, "fork"), reason="it forks")
+@pytest.mark.filterwarnings("ignore:.*fork:DeprecationWarning")
+@pytest.mark.parametrize("wanted", [MODEL, tq.ModelIdentity("another")], ids=str)
+def test_a_child_that_is_forked_while_a_thread_measures_finds_its_profile(wanted):
+    began, forked = threading.Event(), threading.Event()
+
+    def slowly():
+        began.set()
+        forked.wait()
+        return Measure()()
+
+    with ThreadPoolExecutor(1) as pool:
+        pool.submit(tq.find_profile, "auto", MODEL, slowly)
+        began.wait()
+        if not (process := os.fork()):
+            try:
+                signal.signal(signal.SIGALRM, signal.SIG_DFL)
+                signal.alarm(10)
+                os._exit(tq.find_profile("auto", wanted, Measure(wanted)).model != wanted)
+            finally:
+                os._exit(1)
+        forked.set()
+    assert os.waitpid(process, 0)[1] == 0
+
+
+def test_the_folder_keeps_those_that_were_used_last(folder, monkeypatch):
+    monkeypatch.setattr(kept, "MOST_KEPT", 3)
+    tq.find_profile("auto", MODEL, measure := Measure())
+    (users := folder / "profiles" / "mine.tqp").touch()
+    for step in range(6):
+        for path in folder.glob("profiles/*"):  # a file's clock is coarse
+            os.utime(path, (path.stat().st_mtime - 1,) * 2)
+        tq.find_profile("auto", MODEL, measure)
+        tq.find_profile("auto", tq.ModelIdentity(f"step {step}"), Measure())
+    assert measure.calls == 1 and users.exists()
+    assert len({path.stem for path in folder.glob("profiles/*")}) == 3 + 1
 
 
 @pytest.mark.filterwarnings("error")

@@ -35,6 +35,12 @@ def name_of(model: nn.Module) -> str:
     return str(getattr(model, "model_type", None) or type(model).__module__.rpartition(".")[2])
 
 
+def config_of(model: nn.Module) -> dict[str, Any]:
+    """The text decoder's, as far as mlx-lm reads it."""
+    args = getattr(getattr(model, "language_model", model), "args", None)
+    return dict(getattr(args, "__dict__", {}))
+
+
 def stock_cache(model: nn.Module) -> list[Any]:
     """What mlx-lm makes for the model with no switch on."""
     make = getattr(model, "make_cache", None)

@@ -1,6 +1,5 @@
 """A model's profile: one exact pass, whose queries and keys go to a Profiler."""
 
-from dataclasses import replace
 from typing import Any
 
 import mlx.core as mx
@@ -10,9 +9,9 @@ from tqdm import tqdm
 import turboquant_c as tq
 
 from .._native.library import lib
-from .._profiles.finding import ProfileChoice, is_measured
+from .._profiles.finding import ProfileChoice
 from ._identity import identity
-from ._layers import LayerSpec, layer_specs, recording, stock_cache
+from ._layers import LayerSpec, config_of, layer_specs, recording, stock_cache
 
 _WRITTEN_PASSAGES = 8
 _REPEAT_PENALTY = 0.5  # of a token's logit for each earlier use, or a passage may be one loop
@@ -23,8 +22,8 @@ def measure_profile(model: nn.Module, tokenizer: Any = None) -> tq.Profile:
 
     An mlx-lm model does not know its tokenizer. Without one, the model first writes its own text.
     """
-    _check_tokenizer(tokenizer)
-    return _measure(model, tokenizer, layer_specs(model), identity(model))
+    specs = layer_specs(model)
+    return _measure(model, tokenizer, specs, _with_tokens(identity(model), model, tokenizer))
 
 
 def find_profile(
@@ -34,13 +33,9 @@ def find_profile(
     specs: dict[int, LayerSpec],
     own: tq.ModelIdentity,
 ) -> tq.Profile:
-    _check_tokenizer(tokenizer)
-    if tokenizer is None and is_measured(choice):  # kept apart from the one for the library's text
-        key = replace(own, fingerprint=f"{own.fingerprint} on its own text")
-    else:
-        key = own
+    own = _with_tokens(own, model, tokenizer)
     shapes = {layer: spec.shape for layer, spec in specs.items()}
-    profile = tq.find_profile(choice, key, lambda: _measure(model, tokenizer, specs, own), shapes)
+    profile = tq.find_profile(choice, own, lambda: _measure(model, tokenizer, specs, own), shapes)
     # An engine may have reordered RoPE's channels, and the balances with them.
     for layer, spec in specs.items():
         ours, theirs = spec.options.get("rope"), profile.measured_with(layer)["rope"]
@@ -49,9 +44,13 @@ def find_profile(
     return profile
 
 
-def _check_tokenizer(tokenizer: Any) -> None:
-    if isinstance(tokenizer, str) or not (tokenizer is None or hasattr(tokenizer, "encode")):
+def _with_tokens(own: tq.ModelIdentity, model: nn.Module, tokenizer: Any) -> tq.ModelIdentity:
+    """A text that the model writes follows from its weights, so it needs no mention."""
+    if tokenizer is None:
+        return own
+    if isinstance(tokenizer, str) or not hasattr(tokenizer, "encode"):
         raise TypeError(f"tokenizer must be the model's tokenizer, not {type(tokenizer).__name__}")
+    return own.with_tokens(_measuring_tokens(model, tokenizer))
 
 
 def _measure(
@@ -108,5 +107,5 @@ def _vocabulary(model: nn.Module) -> int:
 
 def context_limit(model: nn.Module) -> int | None:
     """The most positions that the model was made for, if its config says."""
-    args = getattr(getattr(model, "language_model", model), "args", None)
-    return getattr(args, "max_position_embeddings", None) or getattr(args, "n_positions", None)
+    config = config_of(model)
+    return config.get("max_position_embeddings") or config.get("n_positions")
