@@ -3,8 +3,7 @@
 include(CMakePackageConfigHelpers)
 
 install(TARGETS turboquant turboquant_static EXPORT turboquant)
-install(FILES c/include/turboquant.h TYPE INCLUDE)
-install(DIRECTORY c/include/TurboQuant TYPE INCLUDE) # the module map, for Swift
+install(DIRECTORY c/include/ TYPE INCLUDE)
 
 set(package_dir ${CMAKE_INSTALL_LIBDIR}/cmake/turboquant)
 install(EXPORT turboquant NAMESPACE turboquant:: FILE turboquant-targets.cmake

@@ -3,6 +3,7 @@
 import ctypes
 import re
 from collections.abc import Callable
+from pathlib import Path
 from typing import Any
 
 import cffi
@@ -11,6 +12,19 @@ from .installation import HEADER, library_path, prefix
 
 # The ABI that this package's calls are written for.
 ABI_VERSION = 1
+
+
+def _with_parts(header: Path, seen: set[Path]) -> str:
+    """A header's text, with that of each header that it is the first to include."""
+    if header in seen:
+        return ""
+    seen.add(header)
+    return re.sub(
+        r'^#include "(.*)"$',
+        lambda include: _with_parts(header.parent / include[1], seen),
+        header.read_text(encoding="utf-8"),
+        flags=re.MULTILINE,
+    )
 
 
 def _declarations(header: str) -> str:
@@ -23,7 +37,7 @@ def _declarations(header: str) -> str:
 
 def _load() -> tuple[Any, Any]:
     ffi = cffi.FFI()
-    ffi.cdef(_declarations((prefix() / HEADER).read_text(encoding="utf-8")))
+    ffi.cdef(_declarations(_with_parts(prefix() / HEADER, set())))
     try:
         # cffi unloads what it opens by name, even before the last cache is destroyed at exit.
         loaded = ctypes.CDLL(str(library_path()))

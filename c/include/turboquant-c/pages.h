@@ -1,0 +1,156 @@
+/* Pages, for engines that own their memory. docs/cache.md explains the method. */
+#ifndef TURBOQUANT_PAGES_H
+#define TURBOQUANT_PAGES_H
+
+#include "core.h"
+
+#ifdef __cplusplus
+extern "C" {
+#endif
+
+/* A tiled page: TQ_PAGE_TOKENS tokens of one KV head, in the order in which attention multiplies
+ * them. It is the fastest way to hold tokens, and tq_seal_tiled makes one. Keys and values each
+ * take any format but tq3_qjl. In a float format they are plain rows, the values' first, so a page
+ * that is still being filled is a tiled page too. */
+typedef struct tq_tiled_page {
+    void *data; /* tq_tiled_page_bytes of back-end memory, aligned to 16 */
+    /* key_dim bfloat16 factors in back-end memory, or NULL for ones. Sealing divides compressed
+     * keys by them, and attention multiplies the query. Give a head's pages the same pointer, and
+     * its queries are prepared only once. */
+    const uint16_t *balance;
+    uint8_t key_format;   /* a tq_format */
+    uint8_t value_format; /* a tq_format */
+    uint8_t reserved[6];  /* zeros */
+} tq_tiled_page;
+
+/* `count` consecutive tokens in tiled pages. */
+typedef struct tq_tiled_segment {
+    int64_t position; /* of the first token */
+    int64_t count;
+    /* A table in back-end memory: page p of head h is pages[p * kv_heads + h]. The last page may
+     * be partly filled, and the tokens of a page whose `data` is NULL are hidden. Pointers are
+     * trusted; a format that no tiled page has is TQ_ERROR_VALUE. */
+    const tq_tiled_page *pages;
+} tq_tiled_segment;
+
+/* A row page: the same tokens as rows of blocks. `data` is aligned to 16 bytes, and holds all value
+ * rows, then all the key rows, then, if `conditioned`, key_dim bfloat16 means and key_dim bfloat16
+ * balances: a key is mean + balance * its stored row. */
+typedef struct tq_page {
+    const void *data;
+    float logit_error;    /* what sealing predicted; attention ignores it */
+    uint8_t key_format;   /* a tq_format */
+    uint8_t value_format; /* a tq_format */
+    uint8_t conditioned;
+    uint8_t reserved; /* zero */
+} tq_page;
+
+/* ---- Tiled pages --------------------------------------------------------------------------- */
+
+/* For engines that own their memory; docs/cache.md explains the method. These calls give the same
+ * bits on every back end. Each works on one page of every KV head. `pages` is in ordinary memory
+ * and has an entry for each head, which the caller fills in: a profile knows the right formats and
+ * balance. If `keys` or `values` has no `data`, that side of the pages is left alone. */
+
+/* A multiple of 128, or 0 for a bad format or dimension. A value_dim of 0 means key_dim. */
+TQ_API int64_t tq_tiled_page_bytes(tq_format key_format, tq_format value_format, int64_t key_dim,
+                                   int64_t value_dim);
+
+typedef struct tq_seal_tiled_args {
+    uint32_t size;
+    int64_t kv_heads;
+    int64_t key_dim;
+    int64_t value_dim; /* 0: key_dim */
+    const tq_tiled_page *pages;
+    const tq_rotation *rotation;
+    int64_t first; /* the row of the pages at which the given rows start */
+    int64_t count; /* 0: all the rows from `first` on */
+    tq_rows keys;  /* a float format; kv_heads heads of `count` rows */
+    tq_rows values;
+} tq_seal_tiled_args;
+
+/* Compresses all TQ_PAGE_TOKENS rows, each channel about its mean. Refuses NaN, infinity, a
+ * magnitude of 2^120 or more, and one that a float format cannot hold. */
+TQ_API tq_status tq_seal_tiled(tq_context *context, const tq_seal_tiled_args *args,
+                               const tq_launch *launch, tq_error *error);
+/* Compresses some rows into sealed pages, in place and about the stored means. The other rows keep
+ * their codes, and so gain no error. */
+TQ_API tq_status tq_replace_tiled_rows(tq_context *context, const tq_seal_tiled_args *args,
+                                       const tq_launch *launch, tq_error *error);
+
+typedef struct tq_decode_tiled_args {
+    uint32_t size;
+    int64_t kv_heads;
+    int64_t key_dim;
+    int64_t value_dim; /* 0: key_dim */
+    const tq_tiled_page *pages;
+    const tq_rotation *rotation;
+    int64_t first;
+    int64_t count;        /* 0: all the rows from `first` on */
+    tq_mutable_rows keys; /* a float format; kv_heads heads of `count` rows */
+    tq_mutable_rows values;
+} tq_decode_tiled_args;
+
+/* Rows back to floats. Saturates as tq_dequantize does, and refuses a row that is not finite. */
+TQ_API tq_status tq_decode_tiled(tq_context *context, const tq_decode_tiled_args *args,
+                                 const tq_launch *launch, tq_error *error);
+
+/* ---- Row pages ----------------------------------------------------------------------------- */
+
+/* The older kind of page, which also holds tq3_qjl. Both calls give the same bits on every back
+ * end. */
+
+typedef struct tq_observe_args {
+    uint32_t size;
+    int64_t query_heads;
+    int64_t kv_heads;
+    int64_t query_count;
+    int64_t key_dim;
+    tq_rows queries;
+    float scale;       /* attention's; 0: 1 / sqrt(key_dim) */
+    float *query_sums; /* [kv_heads][key_dim] in back-end memory; start from zeros */
+} tq_observe_args;
+
+/* Adds the squares of the scaled queries to their KV head's sums. */
+TQ_API tq_status tq_observe_queries(tq_context *context, const tq_observe_args *args,
+                                    const tq_launch *launch, tq_error *error);
+
+typedef struct tq_seal_args {
+    uint32_t size;
+    int64_t kv_heads;
+    int64_t key_dim;
+    int64_t value_dim; /* 0: key_dim */
+    tq_rows keys;      /* a float format; kv_heads heads of TQ_PAGE_TOKENS rows */
+    tq_rows values;
+    tq_format key_format; /* the narrowest that the keys may take */
+    tq_format value_format;
+    const tq_rotation *rotation;
+
+    /* Centre and balance the keys, and widen their format while the predicted error of a logit
+     * exceeds max_logit_error, up to the input's own. INFINITY never widens. */
+    bool condition_keys;
+    float max_logit_error;
+    const float *query_sums; /* from tq_observe_queries */
+    int64_t observed;        /* the queries in each sum; with 0, unit variance is assumed */
+    float scale;             /* attention's; 0: 1 / sqrt(key_dim) */
+
+    /* Head h is written at output + h * tq_seal_slot_bytes(args), and pages[h] describes it. Only
+     * the first tq_page_bytes of a slot matter, and may be moved. Both are back-end memory. */
+    void *output;
+    int64_t output_bytes;
+    tq_page *pages;
+} tq_seal_args;
+
+/* Both give a multiple of 16, or 0 for a bad format or dimension. */
+TQ_API int64_t tq_page_bytes(const tq_page *page, int64_t key_dim, int64_t value_dim);
+TQ_API int64_t tq_seal_slot_bytes(const tq_seal_args *args);
+
+/* Compresses one page of every KV head. Refuses a magnitude of 2^120 or more. */
+TQ_API tq_status tq_seal_page(tq_context *context, const tq_seal_args *args,
+                              const tq_launch *launch, tq_error *error);
+
+#ifdef __cplusplus
+}
+#endif
+
+#endif
