@@ -12,6 +12,7 @@ struct tq_paged_layer {
     tq_paged_plan plan;
     tq_paged_sizes sizes;
     tq_buffer backend_heads;
+    tq_buffer no_rows; /* the starts and the length of an idle request */
     tq_paged_head heads[];
 };
 
@@ -73,6 +74,8 @@ static tq_status plan_layer(tq_paged_layer *layer, tq_error *error) {
     layer->sizes = lay_out(options, layer->heads);
     TQ_TRY(tq_buffer_upload(setup->context, &layer->backend_heads, layer->heads,
                             heads_bytes(options), NULL, error));
+    static const int32_t zeros[2];
+    TQ_TRY(tq_buffer_upload(setup->context, &layer->no_rows, zeros, sizeof zeros, NULL, error));
     layer->plan = (tq_paged_plan){.kv_heads = options->kv_heads,
                                   .key_dim = options->key_dim,
                                   .value_dim = options->value_dim,
@@ -123,6 +126,7 @@ void tq_paged_layer_destroy(tq_paged_layer *layer) {
     if (!layer) return;
     tq_cache_setup *setup = layer->setup;
     tq_buffer_release(setup->context, &layer->backend_heads);
+    tq_buffer_release(setup->context, &layer->no_rows);
     tq_host_free(setup->context, layer, (int64_t)sizeof *layer + heads_bytes(&setup->options));
     tq_setup_release(setup);
 }
@@ -167,7 +171,14 @@ static tq_status import_shape(const tq_paged_layer *layer, tq_paged_args *args, 
     return tq_check_heads(args->query_heads, layer->plan.kv_heads, error);
 }
 
+/* A batch of padding alone still has rows to clear, so it gets one idle request. */
 static tq_status check_batch(const tq_paged_layer *layer, tq_paged_args *args, tq_error *error) {
+    if (args->requests == 0) {
+        args->requests = 1;
+        args->starts = args->lengths = (const void *)layer->no_rows.data;
+        args->pages = args->window = (tq_paged_pool){0};
+        return TQ_OK;
+    }
     TQ_TRY(tq_check_pointer(args->starts, "starts", error));
     TQ_TRY(tq_check_alignment(args->starts, sizeof *args->starts, "starts", error));
     TQ_TRY(tq_check_pointer(args->lengths, "lengths", error));
@@ -204,8 +215,10 @@ static tq_status import_rows(const tq_paged_layer *layer, tq_paged_operation ope
 static int64_t scratch_bytes(const tq_paged_layer *layer, const tq_paged_args *args,
                              const tq_launch *launch) {
     const tq_context *context = layer->setup->context;
-    if (args->requests == 0 || args->tokens == 0) return 0;
-    return context->backend->paged_scratch_bytes(context->device, &layer->plan, args, launch);
+    if (args->tokens == 0) return 0;
+    tq_paged_args counts = *args;
+    counts.requests = tq_greater(counts.requests, 1);
+    return context->backend->paged_scratch_bytes(context->device, &layer->plan, &counts, launch);
 }
 
 tq_status tq_paged_scratch_bytes(const tq_paged_layer *layer, const tq_paged_args *args,
@@ -223,7 +236,7 @@ static tq_status run(const tq_paged_layer *layer, tq_paged_operation operation,
     tq_paged_args call;
     tq_launch where;
     TQ_TRY(import_shape(layer, &call, &where, args, launch, error));
-    if (call.requests == 0 || call.tokens == 0) return TQ_OK;
+    if (call.tokens == 0) return TQ_OK;
     TQ_TRY(check_batch(layer, &call, error));
     if (operation != TQ_PAGED_SEAL) TQ_TRY(import_rows(layer, operation, &call, error));
 

@@ -1,6 +1,7 @@
 #include "cpu/paged.h"
 
 #include <inttypes.h>
+#include <string.h>
 
 #include "backend/error.h"
 #include "cpu/backend.h"
@@ -239,6 +240,18 @@ static tq_status attend(const request *self, tq_error *error) {
     return TQ_OK;
 }
 
+static void clear_padding(const tq_paged_plan *plan, const tq_paged_args *args) {
+    const tq_interval real =
+        tq_rows_of_requests(args->starts[0], args->starts[args->requests], (int)args->tokens);
+    const int bytes = tq_bytes_per_row((int)args->output.format, (int)plan->value_dim);
+    for (int row = 0; row < args->tokens; row++) {
+        if (tq_contains(real, row)) continue;
+        for (int64_t head = 0; head < args->query_heads; head++) {
+            memset(tq_mutable_row_at(&args->output, head, row), 0, (size_t)bytes);
+        }
+    }
+}
+
 tq_status tq_cpu_paged(void *device, tq_paged_operation operation, const tq_paged_plan *plan,
                        const tq_paged_args *args, const tq_launch *launch, tq_fault *fault,
                        tq_error *error) {
@@ -248,6 +261,7 @@ tq_status tq_cpu_paged(void *device, tq_paged_operation operation, const tq_page
         self.table = (void *)scratch;
         self.launch.scratch = scratch + table_bytes(plan, args);
     }
+    if (operation == TQ_PAGED_ATTEND) clear_padding(plan, args);
     for (; !*fault && self.index < args->requests; self.index++) {
         const int first = args->starts[self.index];
         const int end = args->starts[self.index + 1];

@@ -75,4 +75,12 @@ TQ_SHARED bool tq_is_valid_request(int first, int end, int length, int64_t batch
            (length - 1) / TQ_PAGE < table_width;
 }
 
+/* The rows of a batch that its requests bring, from the first and the last of its starts. The
+ * others are padding, whose output is zero. */
+TQ_SHARED tq_interval tq_rows_of_requests(int first, int end, int batch_tokens) {
+    const tq_interval rows = {tq_clamp_position(first, batch_tokens),
+                              tq_clamp_position(end, batch_tokens)};
+    return rows;
+}
+
 #endif

@@ -86,6 +86,14 @@ TQ_SHARED int tq_request_of(TQ_ARGUMENTS(tq_gpu_batch) batch, int token) {
     return low;
 }
 
+/* The tokens of the batch that are not padding. */
+TQ_SHARED tq_interval tq_real_tokens(TQ_ARGUMENTS(tq_gpu_batch) batch) {
+    const tq_interval all = {0, batch->tokens};
+    if (!tq_is_in_pools(batch)) return all;
+    return tq_rows_of_requests(tq_start_of(batch, 0), tq_start_of(batch, batch->requests),
+                               batch->tokens);
+}
+
 /* The positions that a query may see, before any mask. */
 TQ_SHARED tq_interval tq_reach_in(TQ_ARGUMENTS(tq_gpu_batch) batch, int64_t position, int query) {
     return tq_reach_of(tq_make_visibility(position, batch->causal != 0, batch->sliding_window),

@@ -34,7 +34,8 @@ template <int kDim, int kSets> Kernel decode_of() {
             decode_cuts(kSets)};
 }
 
-// Those of its longest request, if none is empty. An empty one can only make the choice slower.
+// A guess at those of its longest request, which takes padding for tokens and no request for idle.
+// It may only choose among kernels: whichever are launched serve any rows between them.
 int64_t longest_rows(const tq_gpu_batch &batch) {
     return int64_t{greatest(batch.tokens - batch.requests + 1, 1)} * batch.group;
 }
@@ -119,8 +120,8 @@ tq_status enqueue_jobs(const Device &device, const Queue &queue, const tq_gpu_ba
     }
     const int64_t blocks = layout.jobs * batch.kv_heads;
     TQ_TRY(queue.launch(kernel.function, blocks, kernel.threads, kernel.shared_bytes, args, true));
-    return queue.launch(join_kernel, layout.slots > 1 ? blocks : 0, kJoinWarps * kWarp, 0, args,
-                        true);
+    if (layout.slots == 1 && !batch.pools.starts) return TQ_OK;
+    return queue.launch(join_kernel, blocks, kJoinWarps * kWarp, 0, args, true);
 }
 
 bool has_one_block(const tq_gpu_batch &batch) {
@@ -172,7 +173,9 @@ int64_t most_scratch_bytes(const Device &device, const tq_gpu_batch &batch) {
 
 tq_status enqueue(const Device &device, const Queue &queue, const tq_gpu_batch &batch,
                   void *scratch) {
-    const int first_prefill = has_prefill(batch) ? kMostDecodeRows + 1 : INT32_MAX;
+    const int first_prefill = !has_prefill(batch) ? INT32_MAX
+                              : has_decode(batch) ? kMostDecodeRows + 1
+                                                  : 1;
     if (has_decode(batch)) {
         TQ_TRY(enqueue_jobs(device, queue, batch, decode_for(batch), {1, first_prefill}, scratch));
     }

@@ -1,8 +1,8 @@
-// Faults in the numbers that an engine gives for its requests.
+// What an engine's batch may hold beside good requests: bad numbers, and padding.
 #pragma once
 
 #include "gpu/sequences.h"
-#include "kernels/warp.h"
+#include "kernels/rows.h"
 
 namespace tq::gpu {
 
@@ -14,6 +14,26 @@ TQ_DEVICE void report_bad_requests(const tq_gpu_batch &batch, int threads) {
          request < batch.requests; request += int64_t{block_count()} * threads) {
         if (tq_sequence_in_pools(&batch, static_cast<int>(request)).count == TQ_BAD_REQUEST) {
             report(batch.fault, TQ_FAULT_REQUEST, request, 0);
+        }
+    }
+}
+
+// Every thread of a grid calls it, once earlier kernels are done. A warp clears a row at a time.
+TQ_DEVICE void clear_padding(const tq_gpu_batch &batch, int warps) {
+    const tq_interval real = tq_real_tokens(&batch);
+    const int real_count = greatest(real.end - real.begin, 0);
+    const int heads = batch.kv_heads * batch.group;
+    const tq_gpu_rows &output = batch.first.output;
+    TQ_NO_UNROLL
+    for (int64_t index = int64_t{block_index()} * warps + warp_index();
+         index < int64_t{batch.tokens - real_count} * heads;
+         index += int64_t{block_count()} * warps) {
+        const int nth = static_cast<int>(index) / heads;
+        uint8_t *row =
+            row_at(output, index - nth * heads, nth < real.begin ? nth : nth + real_count);
+        TQ_NO_UNROLL
+        for (int i = lane_index(); i < batch.value_dim; i += kWarp) {
+            store_value(row, output.format, i, 0.0f);
         }
     }
 }

@@ -72,6 +72,15 @@ inline bool is_option_finite(uint64_t options, int head) {
     return options == 0 || tq_is_finite(at<const float>(options)[head]);
 }
 
+/* For a token of no request, which only a batch in pools has. */
+inline void clear_padding(constant tq_gpu_batch &batch, int head, int token, int lane) {
+    const tq_token_rows row =
+        tq_rows_of_head(TQ_COPY(tq_gpu_rows, batch.first.output), head, token);
+    for (int first = lane * TQ_MTL_QUARTET; first < batch.value_dim; first += TQ_BLOCK) {
+        store_quartet(row.data, row.format, first, batch.value_dim, float4(0.0f));
+    }
+}
+
 /* The grid is groups of tokens by query heads. */
 kernel void join_splits(constant tq_mtl_batch &args [[buffer(0)]],
                         uint3 group [[threadgroup_position_in_grid]],
@@ -81,7 +90,10 @@ kernel void join_splits(constant tq_mtl_batch &args [[buffer(0)]],
     const int head = int(group.y);
     const int64_t token = int64_t(group.x) * TQ_MTL_SIMD_GROUPS + rank / TQ_MTL_SIMD_WIDTH;
     const tq_gpu_sequence own = open_token(batch, token, head / batch.group).sequence;
-    if (own.count == 0) return;
+    if (own.count == 0) {
+        if (token < batch.tokens) clear_padding(batch, head, int(token), lane);
+        return;
+    }
 
     const float sink = own.sink_logits != 0 ? at<const float>(own.sink_logits)[head] : -INFINITY;
     if (!is_logit(sink) || !is_option_finite(batch.alibi_slopes, head) ||

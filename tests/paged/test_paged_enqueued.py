@@ -45,7 +45,7 @@ def test_a_step_on_device_arrays_allocates_and_copies_nothing(engine, put, monke
     engine.pages = batch.pages.get()
     engine.assert_outputs([request], gpu=True)
     engine.assert_pages(request, 1)
-    assert (out.get()[-1] == 7).all()
+    assert not out.get()[-1].any()
 
 
 def test_any_dlpack_arrays_serve(engine, backend):

@@ -5,7 +5,7 @@
 #include "validate/short_names.h"
 #include "validate/tiled_pages.h"
 
-enum { KV_HEADS = 2, REQUESTS = 3, STEPS = 4, TABLE_WIDTH = 6, PADDING = 3 };
+enum { KV_HEADS = 2, REQUESTS = 3, STEPS = 4, TABLE_WIDTH = 6, PADDING = 3, NAN_BYTE = 0xff };
 enum { BLOCKS = REQUESTS * TABLE_WIDTH };
 
 typedef struct paged_case {
@@ -42,6 +42,14 @@ static const paged_case cases[] = {
 /* clang-format on */
 
 enum { QUICK_CASES = 2 };
+
+/* A host chooses its kernels by the padded count of tokens, and they meet the real one. With four
+ * query heads, some back end changes kernels after each of these counts: 1, 2, 4, 6 and 12. Each
+ * pair is a real count and a padded one. */
+static const int32_t paddings[][2] = {{1, 2},   {2, 3},   {3, 4},   {4, 5},  {5, 6}, {6, 7},
+                                      {11, 12}, {12, 13}, {13, 14}, {9, 16}, {0, 4}, {1, 40}};
+
+static const int32_t no_tokens[REQUESTS];
 
 /* [heads][tokens][dim] in ordinary memory, for each request. */
 typedef struct tokens {
@@ -106,7 +114,7 @@ static tq_paged_pool make_pool(workspace *space, int64_t block_bytes, int32_t st
     for (int32_t i = 0; i < BLOCKS; i++) table[i] = i * step % BLOCKS;
     const int64_t bytes = BLOCKS * block_bytes;
     return (tq_paged_pool){
-        .data = upload(space, memset(host_memory(space, bytes), 0xff, (size_t)bytes), bytes),
+        .data = upload(space, memset(host_memory(space, bytes), NAN_BYTE, (size_t)bytes), bytes),
         .blocks = BLOCKS,
         .table = upload(space, table, sizeof table)};
 }
@@ -151,27 +159,47 @@ static tq_rows gather(const engine *self, const int32_t *starts, const int32_t *
 #define OF_EACH(requests, array)                                                                   \
     (float *const[]) { (requests)[0].array, (requests)[1].array, (requests)[2].array }
 
-static void take_step(engine *self, int step, bool attends) {
-    const paged_case *subject = self->subject;
-    const int32_t *lengths = subject->lengths[step];
-    int32_t starts[REQUESTS + 1] = {0};
+/* A step as the engine lays it out, in ordinary memory. */
+typedef struct batch {
+    int32_t starts[REQUESTS + 1];
+    int32_t lengths[REQUESTS];
+} batch;
+
+static batch batch_between(const int32_t *before, const int32_t *after) {
+    batch step = {0};
     for (int r = 0; r < REQUESTS; r++) {
-        starts[r + 1] = starts[r] + lengths[r] - (step ? subject->lengths[step - 1][r] : 0);
+        step.starts[r + 1] = step.starts[r] + after[r] - before[r];
+        step.lengths[r] = after[r];
     }
+    return step;
+}
+
+static void store(engine *self, const batch *step, int padding) {
+    const paged_case *subject = self->subject;
+    const int32_t *starts = step->starts;
+    const int32_t *lengths = step->lengths;
     tq_paged_args *args = &self->args;
-    args->tokens = starts[REQUESTS] + PADDING;
-    args->starts = upload(self->space, starts, sizeof starts);
-    args->lengths = upload(self->space, lengths, sizeof(int32_t[REQUESTS]));
+    args->tokens = starts[REQUESTS] + padding;
+    args->starts = upload(self->space, starts, sizeof step->starts);
+    args->lengths = upload(self->space, lengths, sizeof step->lengths);
     args->keys =
         gather(self, starts, lengths, OF_EACH(self->requests, keys), KV_HEADS, subject->key_dim);
     args->values = gather(self, starts, lengths, OF_EACH(self->requests, values), KV_HEADS,
                           subject->value_dim);
     MUST(tq_paged_append, self->layer, args, NULL);
     MUST(tq_paged_seal, self->layer, args, NULL);
-    if (!attends) return;
+}
 
-    const tensor output = tensor_create(
-        self->space, F32, (shape){args->query_heads, args->tokens, subject->value_dim});
+/* Takes the step that was stored last, into an output that starts as NaN. */
+static void attend(validation *run, engine *self, const batch *step) {
+    const paged_case *subject = self->subject;
+    const int32_t *starts = step->starts;
+    const int32_t *lengths = step->lengths;
+    tq_paged_args *args = &self->args;
+    const shape all = {args->query_heads, args->tokens, subject->value_dim};
+    const int64_t bytes = value_count(all) * (int64_t)sizeof(float);
+    const tensor output = tensor_upload(
+        self->space, F32, all, memset(host_memory(self->space, bytes), NAN_BYTE, (size_t)bytes));
     args->queries = gather(self, starts, lengths, OF_EACH(self->requests, queries),
                            args->query_heads, subject->key_dim);
     args->output = writable(output.rows);
@@ -183,6 +211,12 @@ static void take_step(engine *self, int step, bool attends) {
         copy_rows(self->requests[r].output, size, lengths[r] - count, rows, args->tokens, starts[r],
                   count);
     }
+    const shape padding = {all.heads, all.count - starts[REQUESTS], all.dim};
+    float *cleared = host_memory(self->space, bytes);
+    copy_rows(cleared, padding, 0, rows, all.count, starts[REQUESTS], padding.count);
+    expect_same_bytes(run, "the padding's output", cleared,
+                      memset(host_memory(self->space, bytes), 0, (size_t)bytes),
+                      value_count(padding) * (int64_t)sizeof(float));
 }
 
 /* What the tokens read as in a cache with the same options. */
@@ -287,8 +321,11 @@ static void check_case(validation *run, const paged_case *subject) {
     engine tested = start_engine(run->tested, subject, &options, requests);
     engine reference = start_engine(run->scalar, subject, &options, requests);
     for (int step = 0; step < STEPS; step++) {
-        take_step(&tested, step, step > 0);
-        take_step(&reference, step, false);
+        const batch own =
+            batch_between(step ? subject->lengths[step - 1] : no_tokens, subject->lengths[step]);
+        store(&tested, &own, PADDING);
+        store(&reference, &own, PADDING);
+        if (step > 0) attend(run, &tested, &own);
     }
     expect_same_pool(run, "the pool of pages", tested.args.pages, reference.args.pages,
                      tested.sizes.page_block_bytes);
@@ -300,7 +337,37 @@ static void check_case(validation *run, const paged_case *subject) {
     tq_paged_layer_destroy(reference.layer);
 }
 
+/* One request takes all the steps: alone, or beside idle ones. Heads of 80 have no fast kernel. */
+static void check_padding(validation *run, int64_t dim, int64_t requests) {
+    begin(run, "padded steps of %d requests, with heads of %d", (int)requests, (int)dim);
+    enum { PROMPT = 120 };
+    paged_case subject = {"", 8, dim, dim, F16, {{TQ3, TQ3}, {TQ4, TQ2}}, 4, 0, 0, {{PROMPT}}};
+    int32_t *length = &subject.lengths[STEPS - 1][0];
+    *length = PROMPT;
+    for (size_t i = 0; i < COUNT_OF(paddings); i++) *length += paddings[i][0];
+    const tq_cache_options options = options_of(run->scalar, &subject, random_bits(&run->random));
+    tokens own[REQUESTS];
+    own[0] = draw_tokens(run->scalar, &subject, *length, &run->random);
+    for (int r = 1; r < REQUESTS; r++) own[r] = own[0];
+
+    engine tested = start_engine(run->tested, &subject, &options, own);
+    tested.args.requests = requests;
+    batch step = batch_between(no_tokens, subject.lengths[0]);
+    store(&tested, &step, 0);
+    for (size_t i = 0; i < COUNT_OF(paddings); i++) {
+        const int32_t after[REQUESTS] = {step.lengths[0] + paddings[i][0]};
+        step = batch_between(step.lengths, after);
+        store(&tested, &step, paddings[i][1] - paddings[i][0]);
+        attend(run, &tested, &step);
+    }
+    check_outputs(run, &subject, &options, &own[0], 0);
+    tq_paged_layer_destroy(tested.layer);
+}
+
 void check_paged(validation *run) {
+    check_padding(run, 64, 1);
+    check_padding(run, 80, 1);
+    if (!run->quick) check_padding(run, 128, REQUESTS);
     for (size_t i = 0; i < (run->quick ? QUICK_CASES : COUNT_OF(cases)); i++) {
         check_case(run, &cases[i]);
     }

@@ -53,8 +53,8 @@ typedef struct tq_paged_args {
     int64_t query_heads; /* 0: kv_heads */
     int64_t table_width; /* entries of each request that may be used */
     /* In back-end memory. Request r brings the rows from starts[r] up to starts[r + 1], and they
-     * end its sequence of lengths[r] tokens. A request with no rows is skipped, and so is a row of
-     * none. */
+     * end its sequence of lengths[r] tokens. A request with no rows is skipped. A row of no
+     * request is not read, and its output is zero. */
     const int32_t *starts;
     const int32_t *lengths;
     tq_paged_pool pages;

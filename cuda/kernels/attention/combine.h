@@ -148,6 +148,15 @@ TQ_DEVICE void write_unit(const tq_gpu_batch &batch, const tq_gpu_sequence &sequ
     }
 }
 
+// For a token of no request, which only a batch in pools has.
+TQ_DEVICE void clear_unit(const tq_gpu_batch &batch, const Unit &unit) {
+    const tq_gpu_rows &output = batch.first.output;
+    TQ_NO_UNROLL
+    for (int i = unit.channel; i < least(unit.channel + 4, batch.value_dim); i++) {
+        store_value(row_at(output, unit.head, unit.token), output.format, i, 0.0f);
+    }
+}
+
 // Without kParallel, a warp takes the four units of a block.
 template <bool kParallel>
 TQ_KERNEL(kCombineThreads, 2)
@@ -163,7 +172,9 @@ combine_kernel(TQ_KERNEL_ARGUMENT BatchArgs args) {
         find_unit(args, partial, kParallel ? block_index() % kUnitsInBlock : octet_in_warp());
     const tq_gpu_sequence sequence = tq_sequence_of(&batch, tq_request_of(&batch, unit.token));
     if (unit.token < sequence.start || unit.token - sequence.start >= sequence.count) {
-        return await_earlier_kernels();
+        await_earlier_kernels();
+        if (!kParallel || thread_index() < kOctet) clear_unit(batch, unit);
+        return;
     }
     const float sink = sequence.sink_logits ? sequence.sink_logits[unit.head] : -INFINITY;
     const int fault = kParallel && warp > 0 ? 0 : check_row(batch, sequence, unit, sink);

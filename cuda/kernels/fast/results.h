@@ -90,9 +90,10 @@ TQ_DEVICE Blend join_splits(const JobArgs &args, const Assignment &task, int row
 }
 
 // Has a thread block for each of the attention kernel's. Those of a group share out its rows, in
-// units of 32 channels for a warp.
+// units of 32 channels for a warp. It also clears the padding, which no job covers.
 TQ_KERNEL(kJoinWarps *kWarp, 4) join_kernel(TQ_KERNEL_ARGUMENT JobArgs args) {
     await_earlier_kernels();
+    clear_padding(args.batch, kJoinWarps);
     const Assignment task = read_assignment(args);
     if (task.request == kNoRequest || task.splits == 1) return;
     const int row_units = args.batch.value_dim / kUnitChannels;

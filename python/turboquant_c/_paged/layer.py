@@ -100,7 +100,7 @@ class PagedLayer:
     ) -> Array:
         """Causal attention over tokens that are stored already: [tokens, q_heads, value_dim].
 
-        Rows that belong to no request hold unspecified values.
+        Rows that belong to no request are zero.
         """
         return self._run(batch, {"q": q}, dtype, out)
 
