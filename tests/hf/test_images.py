@@ -169,3 +169,16 @@ def test_cross_attention_model_is_served_for_text_and_refused_for_images():
     assert list(cache.kv_caches) == [0, 2]
     with pytest.raises(hf.UnsupportedError, match="text alone"):
         model(ids, cross_attention_states=torch.randn(1, 5, 64), cache=hf.TurboQuantCache(model))
+
+
+def test_a_cut_goes_back_past_an_image_only_if_that_is_given(model):
+    ids = prompt(10, 200)
+    cache = hf.TurboQuantCache(model, min_tokens=200, hot_window=16)
+    model(**shown(model, ids, 1), cache=cache)
+    assert_served(model, shown(model, ids[:, :100], 1), copy.copy(cache), read=96)
+    with calls_of(model) as calls:
+        generate(model, ids[:, :100], copy.copy(cache))
+        cache.crop(-129)
+        model(ids[:, 99:100], cache=cache)
+    after_the_image = 100 - 28 + (model.config.model_type == "llava")  # whose END is text
+    assert [calls[0], *calls[-2:]] == [(1, after_the_image), (1, after_the_image - 1), (1, 1)]

@@ -4,6 +4,7 @@ import numpy as np
 
 from .._model.adapters import adapter_state, differs_by_row
 from .._model.fingerprint import revision
+from .._model.traits import Traits
 from .._state.contents import Contents
 from .._state.history import PADDING, UNKNOWN, Flags, History, Integers
 from .call import Call
@@ -13,7 +14,8 @@ def keep_prefix(contents: Contents, call: Call, unread: int, horizon: int | None
     """Leaves the first columns of a call's prompt in the cache, and returns how many.
 
     At least `unread` are left out. Sequences are compared without their padding, and each is taken
-    from the one in the cache that agrees with it longest.
+    from the one in the cache that agrees with it longest. A cut into sealed pages goes further
+    back, so that the tokens before it are exact again once they have been read.
 
     `generate` gives the prompt's `horizon`. Its position ids are then compared too, and a prompt
     that comes with no media is taken to mean those in the cache.
@@ -30,12 +32,18 @@ def keep_prefix(contents: Contents, call: Call, unread: int, horizon: int | None
     rows = [held.unpadded(row) for row in range(held.batch)]
     sources, counts = _best_matches(rows, prompt, unchecked, numbered=numbered)
 
-    start = _first_new_column(prompt, counts, call.length - unread)
-    if call.media_columns.start < start < call.media_columns.stop:
-        start = call.media_columns.start  # a model takes all of a call's media at once
-    if contents.traits.scans_from_zero and start < call.length - 1:
-        start = 0
-    kept = History.spread([rows[source] for source in sources], prompt.real[:, :start])
+    chosen, most = [rows[source] for source in sources], call.length - unread
+    common = History.spread(chosen, prompt.real[:, : _first_new_column(prompt, counts, most)])
+    cuts = contents.was_cut or common.real.sum() < sum(row.shape[1] for row in chosen)
+    # Without a cut, the cache may be on its way forward from an earlier one.
+    start = contents.resume_column(common.real if cuts else prompt.real[:, :most], sources)
+    # Media that only the cache has cannot be read again.
+    borrowed = np.flatnonzero((unchecked[:, : common.length] & (common.marks != 0)).any(axis=0))
+    if len(borrowed):
+        start = max(start, int(borrowed[-1]) + 1)
+        if not contents.can_keep(common.first(start), sources):
+            start = common.length
+    kept = common.first(_readable_from(call, min(start, common.length), contents.traits))
     if not (kept.real.any() and _can_keep(contents, kept, sources, horizon or prompt.horizon)):
         kept = kept.first(0)
     if unchecked.any():
@@ -45,6 +53,7 @@ def keep_prefix(contents: Contents, call: Call, unread: int, horizon: int | None
     if kept.length:
         contents.reorder(sources)
         contents.keep(kept)
+        contents.was_cut = False
     else:
         contents.clear()
     return kept.length
@@ -82,6 +91,13 @@ def _agreeing(held: Integers, wanted: Integers, any_mark: Flags, *, numbered: bo
 def _first_new_column(prompt: History, counts: list[int], most: int) -> int:
     new = (prompt.real.cumsum(axis=1) > np.array(counts)[:, None]).any(axis=0)
     return max(0, min(most, int(new.argmax()) if new.any() else most))
+
+
+def _readable_from(call: Call, start: int, traits: Traits) -> int:
+    """The last column, up to `start`, at which the model can take up a call."""
+    if call.media_columns.start < start < call.media_columns.stop:
+        start = call.media_columns.start  # a model takes all of a call's media at once
+    return 0 if traits.scans_from_zero and start < call.length - 1 else start
 
 
 def _can_keep(contents: Contents, kept: History, sources: list[int], horizon: int) -> bool:

@@ -9,7 +9,7 @@ import torch
 from .._model.adapters import adapter_state, differs_by_row
 from .._model.long_rope import pinned_horizon, pinning
 from .._state.contents import Contents
-from .._state.history import PADDING, UNKNOWN, History
+from .._state.history import PADDING, History
 from .._support import UnsupportedError
 from .call import Call
 from .prefix import keep_prefix, shares_a_start
@@ -51,26 +51,49 @@ class Reader:
         if contents.history.length and contents.traits.rope_limits.switches(
             contents.horizon, horizon
         ):
-            self._read_again(call, horizon)
+            self._cross_rope_limit(call, horizon)
+        elif contents.was_cut:
+            self._refill_window(call)
         contents.find_profile_for(new.real)
         with contents.appending(new, call.inputs.get("logits_to_keep")):
             output = call.run(self.cache, contents.history.length, position_ids)
         contents.horizon = max(contents.horizon, horizon)
         return output
 
-    def _read_again(self, call: Call, horizon: int) -> None:
+    def _cross_rope_limit(self, call: Call, horizon: int) -> None:
         """Across LongRoPE's limit, every key changes."""
-        contents, held = self.contents, self.contents.history
-        if held.marks.any() or (held.positions == UNKNOWN).any():
+        traits = self.contents.traits
+        if self.contents.history.text_start:
             raise UnsupportedError(
-                f"{contents.traits.name}: LongRoPE changes every key at "
-                f"{contents.traits.rope_limits.switch_after} positions, and only text can be "
+                f"{traits.name}: LongRoPE changes every key at "
+                f"{traits.rope_limits.switch_after} positions, and only text can be "
                 "read again: give generate the whole prompt"
             )
-        contents.clear()
-        with pinning(contents.model, horizon):
-            Reader(self.cache, trusted=True).in_chunks(call.replaying(held), DEFAULT_CHUNK, 1)
-        contents.accept_drafts()
+        self._read_again(call, 0, horizon)
+
+    def _refill_window(self, call: Call) -> None:
+        """After a cut into sealed pages, makes the newest tokens exact, as far as they are text."""
+        contents, held = self.contents, self.contents.history
+        start = max(contents.resume_column(held.real), held.text_start)
+        if start < held.length and not differs_by_row(contents.model):
+            if not contents.linear_layers and contents.can_keep(held.first(start)):
+                self._read_again(call, start, contents.horizon)
+            elif not held.text_start:
+                self._read_again(call, 0, contents.horizon)
+        contents.was_cut = False
+
+    def _read_again(self, call: Call, start: int, horizon: int) -> None:
+        """Works on a copy, so that a failure loses nothing."""
+        held, copy = self.contents.history, Reader(self.cache.__copy__(), trusted=True)
+        if start:
+            copy.contents.keep(held.first(start))
+            copy.contents.was_cut = False
+        else:
+            copy.contents.clear()
+        with torch.no_grad(), pinning(self.contents.model, horizon):
+            copy.in_chunks(call.replaying(held).columns(start, held.length), DEFAULT_CHUNK, 1)
+        copy.contents.accept_drafts()
+        self.contents.become(copy.contents)
 
     def in_chunks(self, call: Call, chunk: int | None, last: int) -> Any:
         """Returns the output of the last chunk, which has at least the `last` positions."""

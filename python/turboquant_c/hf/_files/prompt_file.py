@@ -89,6 +89,7 @@ def read(path: str | os.PathLike[str], contents: Contents, tokenizer: Any) -> No
             contents.horizon = int(file.metadata["horizon"])
         contents.history = history
         contents.note_weights()
+        contents.was_cut = True  # the file does not say
         try:
             _read_layers(file, entries, contents)
             _read_profile(file, entries, contents, tokenizer)

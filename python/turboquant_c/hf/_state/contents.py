@@ -5,12 +5,14 @@ from collections.abc import Iterator, Sequence
 from contextlib import contextmanager, nullcontext
 from typing import Any, Protocol
 
+import numpy as np
 import torch
 from transformers import PreTrainedModel
 from transformers.cache_utils import LinearAttentionLayer
 
 import turboquant_c as tq
 
+from ..._kv_cache.going_back import resume_length
 from ..._kv_cache.late_profile import first_sealing
 from .._model.adapters import adapter_state
 from .._model.fingerprint import revision
@@ -47,6 +49,7 @@ class Contents:
         self.revision = 0
         self.recording: dict[str, Any] | None = None  # how drafts were announced
         self.damaged = False
+        self.was_cut = False  # and so may have fewer exact tokens than it should
         self._open_drafts = 0
         self.max_bytes: int | None = None
         self.profiles: ProfileSource | None = None
@@ -104,8 +107,7 @@ class Contents:
             yield
         except MemoryError:
             if before is not None:
-                self.layers[:] = before.layers
-                vars(self).update(vars(before), layers=self.layers)
+                self.become(before)
             raise
 
     @contextmanager
@@ -157,6 +159,7 @@ class Contents:
             self.damaged = True
         else:
             self.keep(self.history)
+            self.was_cut = True
 
     # Drafts.
 
@@ -210,7 +213,21 @@ class Contents:
             )
         if self.recording is not None:
             recurrent.crop(linear, count)
+        self.was_cut |= count > self._open_drafts
         self.keep(kept)
+
+    def resume_column(self, real: Flags, sources: Sequence[int] | None = None) -> int:
+        """Where to start reading, for what follows `real` to see a cache that was never cut.
+
+        Each row of `real` goes on from the sequence that `sources` names, or from its own.
+        """
+        layers = [layer for layer in self.attention_layers.values() if layer.rows]
+        first = real.shape[1]
+        for source, flags in zip(sources or range(len(real)), real, strict=True):
+            columns = np.flatnonzero(flags)
+            kept = resume_length((layer.rows[source] for layer in layers), len(columns))
+            first = min([first, *columns[kept : kept + 1]])
+        return int(first)
 
     def can_keep(self, kept: History, sources: Sequence[int] | None = None) -> bool:
         """Whether sliding windows still hold what the ends of `kept` would see. Tries forks."""
@@ -241,7 +258,7 @@ class Contents:
                 self.layers[index] = type(layer)(number_of_states=layer.number_of_states)
         self.history = History.empty()
         self.horizon = self._open_drafts = 0
-        self.damaged = False
+        self.damaged = self.was_cut = False
         if self.profiles is not None:  # the next sequence may run under other adapters
             self.awaits_profile = True
             self.profile = None if self.profiles.lazy else self.profile
@@ -262,6 +279,10 @@ class Contents:
         twin.layers = copy.deepcopy(self.layers)
         return twin
 
+    def become(self, fork: "Contents") -> None:
+        self.layers[:] = fork.layers  # the list is the cache's too
+        vars(self).update(vars(fork), layers=self.layers)
+
     def join(self, parts: Sequence["Contents"], history: History) -> None:
         """Takes over the sequences of `parts`, which have one each, as a batch with `history`."""
         if self.max_bytes is not None:
@@ -280,6 +301,6 @@ class Contents:
                 layer.length = history.length
             elif isinstance(layer, LinearAttentionLayer):
                 recurrent.join(alike, history.length)
-        self.history, self.damaged = history, False
+        self.history, self.damaged, self.was_cut = history, False, False
         self.horizon = parts[0].horizon
         self.adapters, self.revision = parts[0].adapters, parts[0].revision

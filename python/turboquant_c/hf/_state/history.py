@@ -71,6 +71,12 @@ class History:
         """One more than the greatest position id."""
         return int(self.positions.max(initial=-1)) + 1
 
+    @property
+    def text_start(self) -> int:
+        """The column from which tokens and position ids are all that it takes to read it again."""
+        others = np.flatnonzero(((self.marks != 0) | (self.positions == UNKNOWN)).any(axis=0))
+        return int(others[-1]) + 1 if len(others) else 0
+
     def unpadded(self, row: int) -> Integers:
         return self.fields[:, row, self.tokens[row] != PADDING]
 
