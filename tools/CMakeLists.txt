@@ -28,7 +28,3 @@ if(UNIX)
   target_link_libraries(decode_loop PRIVATE turboquant Threads::Threads)
   tq_set_options(decode_loop)
 endif()
-
-if(UNIX)
-  add_subdirectory(llama.cpp/plugin)
-endif()

@@ -10,10 +10,7 @@ tree=$(python tools/llama.cpp/pinned.py "$work" 0.3.38) ||
     micromamba create -q -y -p "$work/stock" -c conda-forge 'llama.cpp=9222=cpu*' ||
     skip "needs conda-forge's llama.cpp"
 
-# Unoptimized, since the models are tiny and the build is most of the time.
-cmake -S "$tree" -B "$work/build" -DCMAKE_BUILD_TYPE=None \
-    -DGGML_OPENMP=OFF -DGGML_LLAMAFILE=OFF -DGGML_CPU_REPACK=OFF \
-    -DLLAMA_BUILD_{APP,COMMON,EXAMPLES,SERVER,TESTS,TOOLS}=OFF
+cmake -C tests/llama/library_only.cmake -S "$tree" -B "$work/build"
 cmake --build "$work/build" --target llama
 
 TQ_LLAMA_PACKAGE=$tree/../.. LLAMA_CPP_LIB_PATH=$work/build/bin TQ_LLAMA_PREFIX=$work/stock \

@@ -1,7 +1,5 @@
 """These suites need llama.cpp, so each is collected only when its variable names a folder.
 
-TQ_GGML_WORK       set by tests/checks/ggml.sh: the pinned source, patched, and ggml built in build/
-TQ_LLAMA_WORK      set by tests/checks/llama.sh and `tbq.py measure`: all of llama.cpp built
 TQ_LLAMA_PACKAGE   the source of a llama-cpp-python, whose libraries are in LLAMA_CPP_LIB_PATH
 TQ_LLAMA_PREFIX    an installation of a stock llama.cpp; needs TQ_LLAMA_PACKAGE too
 """
@@ -19,9 +17,6 @@ if package := os.environ.get("TQ_LLAMA_PACKAGE"):
     sys.path += [package, str(Path(package, "vendor/llama.cpp/gguf-py"))]
 
 NEEDS = {
-    "test_engine.py": "TQ_LLAMA_WORK",
-    "test_ggml.py": "TQ_GGML_WORK",
-    "test_patch.py": "TQ_GGML_WORK",
     "test_plugin.py": "TQ_LLAMA_PACKAGE",
     "test_launcher.py": "TQ_LLAMA_PREFIX",
     "test_server.py": "TQ_LLAMA_PREFIX",

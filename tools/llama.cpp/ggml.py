@@ -17,8 +17,7 @@ from numpy.typing import NDArray
 Array = NDArray[Any]
 Tensor = NewType("Tensor", int)
 
-TYPES = {"f32": 0, "f16": 1, "q4_0": 2, "q8_0": 8, "i32": 26, "i64": 27, "bf16": 30}
-TYPES |= {"tbq3": 43, "tbq4": 44, "tbq8": 45, "tbq3_128": 46, "tbq4_128": 47, "tbq8_128": 48}
+TYPES = {"f32": 0, "f16": 1, "q4_0": 2, "q8_0": 8}
 
 ConvertRow = CFUNCTYPE(None, c_void_p, c_void_p, c_int64)
 
@@ -49,10 +48,8 @@ SIGNATURES: dict[str, list[Any]] = {
     "backend_free": [None, c_void_p],
     "backend_graph_compute": [c_int, c_void_p, c_void_p],
     "build_forward_expand": [None, c_void_p, c_void_p],
-    "cast": [c_void_p, c_void_p, c_void_p, c_int],
     "cpu_init": [None],
     "flash_attn_ext": [c_void_p, *[c_void_p] * 5, *[c_float] * 3],
-    "flash_attn_ext_add_sinks": [None, c_void_p, c_void_p],
     "free": [None, c_void_p],
     "get_data": [c_void_p, c_void_p],
     "get_type_traits": [POINTER(Traits), c_int],
@@ -64,7 +61,6 @@ SIGNATURES: dict[str, list[Any]] = {
     "new_tensor": [c_void_p, c_void_p, c_int, c_int, POINTER(c_int64)],
     "permute": [c_void_p, c_void_p, c_void_p, *[c_int] * 4],
     "row_size": [c_size_t, c_int, c_int64],
-    "set_rows": [c_void_p, *[c_void_p] * 4],
     "soft_max_ext": [c_void_p, c_void_p, c_void_p, c_void_p, c_float, c_float],
 }
 

@@ -13,7 +13,7 @@ import tempfile
 from pathlib import Path
 
 PACKAGE = "llama-cpp-python"
-VERSION = "0.3.36"  # the one that the patch fits
+VERSION = "0.3.36"  # the one whose ggml tools.peers times
 SHA256 = {
     VERSION: "832db0699007f1be95a7e41ef12e88926b02ba836461e36a36372db2760c1a2e",
     "0.3.38": "0570c9736b5e2a239b651da18687238eeba7fc2369dcdfd8cbb009dc1321e23f",

@@ -100,3 +100,9 @@ class Session:
     def restore(self, state: bytes, seq: int = 0) -> None:
         buffer = (ctypes.c_uint8 * len(state)).from_buffer_copy(state)
         _require(api.llama_state_seq_set_data(self._context, buffer, len(state), seq), "restore")
+
+
+def divergences(expected: Logits, logits: Logits) -> NDArray[np.float64]:
+    """The KL divergence of each row's distribution from the expected one."""
+    p, q = (x - np.logaddexp.reduce(x, -1, np.float64, keepdims=True) for x in (expected, logits))
+    return np.asarray((np.exp(p) * (p - q)).sum(axis=-1))

@@ -10,8 +10,7 @@ from pathlib import Path
 
 import llama_cpp
 import numpy as np
-from engine import divergences
-from sessions import Logits, Session
+from sessions import Logits, Session, divergences
 from tables import table
 
 CONTEXT, SCORED, KEPT, MANY = 1024, 256, 4, 20

@@ -4,7 +4,6 @@
 #include <stdlib.h>
 #include <string.h>
 
-#include "buffer.h"
 #include "nodes.h"
 #include "report.h"
 

@@ -2,8 +2,7 @@
 #ifndef PLUGIN_NODES_H
 #define PLUGIN_NODES_H
 
-#include "host/host.h"
-#include "layer.h"
+#include "tensors.h"
 
 /* FLASH_ATTN_EXT. A slice is a run of queries with a mask of its own, and often a stream too. */
 typedef struct attention_node {

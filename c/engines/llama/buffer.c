@@ -22,35 +22,10 @@ typedef struct arena {
     bool is_announced;
 } arena;
 
-static host_object types[2];
-host_buffer_type *const plain_type = (host_buffer_type *)&types[0];
-host_buffer_type *const cache_type = (host_buffer_type *)&types[1];
-
 static arena *arena_of(host_buffer *buffer) { return WORD(buffer, BUFFER_CONTEXT); }
 
-static host_buffer_type *type_of(const tensor *t) {
-    host_buffer *buffer = owner_of(t)->buffer;
-    return buffer ? WORD(buffer, BUFFER_TYPE) : NULL;
-}
-
-bool is_in_our_memory(const tensor *t) {
-    return type_of(t) == plain_type || type_of(t) == cache_type;
-}
-side *side_of(const tensor *t) { return t && type_of(t) == cache_type ? owner_of(t)->extra : NULL; }
 widths *widths_for(const tensor *side_tensor) {
     return &arena_of(owner_of(side_tensor)->buffer)->widths;
-}
-
-int64_t cache_layer_of(const tensor *t, int *kind) {
-    static const char prefixes[SIDES][10] = {[KEYS] = "cache_k_l", [VALUES] = "cache_v_l"};
-    const char *name = owner_of(t)->name;
-    for (*kind = 0; *kind < SIDES; ++*kind) {
-        if (strncmp(name, prefixes[*kind], sizeof *prefixes - 1) != 0) continue;
-        char *end;
-        const int64_t index = strtoll(name + sizeof *prefixes - 1, &end, 10);
-        return *end ? -1 : index;
-    }
-    return -1;
 }
 
 void announce_cache(const tensor *t) {
@@ -232,11 +207,12 @@ static size_t alignment_of(host_buffer_type *type) {
 }
 
 void describe_buffer_types(host_device *device) {
+    host_buffer_type *const types[] = {plain_type, cache_type};
     for (size_t i = 0; i < sizeof types / sizeof *types; i++) {
-        WORD(&types[i], TYPE_NAME) = name_of;
-        WORD(&types[i], TYPE_ALLOCATE) = allocate_buffer;
-        WORD(&types[i], TYPE_ALIGNMENT) = alignment_of;
-        WORD(&types[i], TYPE_IS_HOST) = is_ordinary;
-        WORD(&types[i], TYPE_DEVICE) = device;
+        WORD(types[i], TYPE_NAME) = name_of;
+        WORD(types[i], TYPE_ALLOCATE) = allocate_buffer;
+        WORD(types[i], TYPE_ALIGNMENT) = alignment_of;
+        WORD(types[i], TYPE_IS_HOST) = is_ordinary;
+        WORD(types[i], TYPE_DEVICE) = device;
     }
 }
