@@ -12,10 +12,11 @@
 typedef struct tq_slabs {
     _Atomic int64_t locked_in; /* a process id, so that a forked child does not wait for ever */
     struct tq_slab *first;
+    int64_t used_bytes;
+    int64_t excess_bytes; /* that huge pages take beyond 4/3 of what they hold */
 } tq_slabs;
 
-/* Aligned to 64 bytes, or NULL. A size that does not suit a slab comes from tq_system_allocate, and
- * so does everything on a system without huge pages. */
+/* Aligned to 64 bytes, or NULL. Outside Linux, everything comes from tq_system_allocate. */
 void *tq_slabs_allocate(tq_slabs *slabs, int64_t bytes);
 void tq_slabs_release(tq_slabs *slabs, void *memory, int64_t bytes);
 
