@@ -153,6 +153,60 @@ def test_the_automatic_one_follows_the_weights(folder):
     assert len(list(folder.glob("*/*.tqp"))) == 2
 
 
+def other_tokenizer(text, **options):
+    return tokenizer(text.upper())
+
+
+def test_a_profile_is_for_one_tokenizer():
+    model = small()
+    other = hf.find_profile(model, tokenizer=other_tokenizer)
+    cache = hf.TurboQuantCache(model, profile="auto", tokenizer=tokenizer)
+    assert cache.profile == hf.measure_profile(model, tokenizer) != other
+    with pytest.raises(ValueError, match="another tokenizer"):
+        hf.TurboQuantCache(model, profile=other, tokenizer=tokenizer)
+    with pytest.raises(ValueError, match="tokenizer="):  # either kept one might be meant
+        hf.find_profile(model)
+
+
+@pytest.mark.parametrize("weight", ["self_attn.k_proj", "input_layernorm"])
+def test_a_given_one_is_refused_for_weights_of_another_scale(weight):
+    model = small()
+    profile = hf.measure_profile(model, tokenizer)
+    model.model.layers[1].get_submodule(weight).weight.data *= 1.5
+    with pytest.raises(ValueError, match="differ in scale"):
+        hf.TurboQuantCache(model, profile=profile)
+
+
+def test_training_measures_again_only_when_the_weights_have_drifted(folder):
+    model, ids = small(attention_bias=True), tokens(200)
+    optimizer = torch.optim.AdamW(model.parameters(), lr=1e-3, fused=True)
+    with hf.enable(model, tokenizer, **EARLY), calls_of(model) as calls:
+        for _ in range(5):
+            with torch.enable_grad():
+                model(ids, labels=ids).loss.backward()
+            optimizer.step()
+            first = cache_after(model, ids).profile
+            assert hf.TurboQuantCache(model, profile="auto", tokenizer=tokenizer).profile == first
+        assert calls.count((1, CONTEXT)) == len(list(folder.glob("*/*.tqp"))) == 1
+        model.model.layers[0].self_attn.q_proj.weight.data[:32] *= 1.5  # one head
+        assert cache_after(model, ids).profile == hf.measure_profile(model, tokenizer) != first
+
+
+def test_keys_far_larger_than_those_measured_are_warned_of_once(recwarn):
+    model = small()
+    hf.enable(model, tokenizer, **EARLY)
+    cache_after(model, tokens(700))
+    assert not recwarn
+    model = small()
+    hf.enable(model, tokenizer, **EARLY)
+    cache_after(model, tokens(200))
+    for layer in model.model.layers:
+        layer.self_attn.k_proj.register_forward_hook(lambda module, args, keys: 8 * keys)
+    for length in (700, 1500):
+        cache_after(model, tokens(length))
+    assert ["beyond the limit" in str(x.message) for x in recwarn] == [True]
+
+
 def test_a_layer_with_formats_of_its_own_takes_none():
     options = {"profile": "auto", "tokenizer": tokenizer, "layer_options": {0: {"keys": "tq8"}}}
     first, second = filled(small(), tokens(5), **options).kv_caches.values()
@@ -225,6 +279,8 @@ def test_what_cannot_be_measured_says_why(tmp_path):
         hf.measure_profile(type(small()).from_pretrained(tmp_path))
     with pytest.raises(ValueError, match="tokenizer is another model's"):
         hf.measure_profile(small(vocab_size=50), tokenizer)
+    with pytest.raises(ValueError, match="does not know the measuring text"):
+        hf.measure_profile(small(), lambda text, **_: {"input_ids": [0] * len(text)})
     with pytest.raises(ValueError, match="context of 256 tokens, not 100"):
         hf.measure_profile(build("llama", max_position_embeddings=100), tokenizer)
 

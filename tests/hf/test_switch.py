@@ -156,6 +156,18 @@ def test_scoring_covers_plain_calls():
         assert cache_of(model, use_cache=False) is None
 
 
+def test_scoring_says_once_that_it_has_compressed_nothing(recwarn):
+    model = build("llama")
+    with hf.enable(model, scoring=True, profile=None, min_tokens=400):
+        generate(model, tokens(10))
+        model(tokens(401))
+        assert not recwarn
+        model(**left_padded([400, 20]))
+        model(tokens(30))
+    assert ["nothing is compressed in 400" in str(x.message) for x in recwarn] == [True]
+
+
+@pytest.mark.filterwarnings("ignore:scoring")
 def test_scoring_a_batch_padded_on_the_right():
     model, inputs = build("gpt2"), left_padded([30, 12])
     inputs = {name: part.flip(1) for name, part in inputs.items()}

@@ -12,12 +12,14 @@ from tiny_models import (
     build,
     filled,
     generate,
+    logits_in_chunks,
     tokenizer,
     tokens,
 )
 from transformers import AutoModelForCausalLM, BitsAndBytesConfig
 
 from turboquant_c import hf
+from turboquant_c.hf._model import revision
 
 with pytest.MonkeyPatch.context() as patch:
     patch.setitem(sys.modules, "kernels", None)  # or bitsandbytes asks the hub for some
@@ -31,8 +33,8 @@ def path(tmp_path):
     return tmp_path / "prompt.tqc"
 
 
-def with_adapters(*names):
-    model = build("llama")
+def with_adapters(*names, **config):
+    model = build("llama", **config)
     for seed, name in enumerate(names):
         targets = ["k_proj", "v_proj"]
         lora = peft.LoraConfig(
@@ -90,7 +92,7 @@ def reload(model):
 def train(model):
     with torch.enable_grad():
         model(ids := tokens(5), labels=ids).loss.backward()
-    torch.optim.SGD(model.parameters(), lr=1).step()
+    torch.optim.AdamW(model.parameters(), fused=True).step()  # which counts no versions
 
 
 def swap_adapter(model):
@@ -99,14 +101,80 @@ def swap_adapter(model):
     hotswap.hotswap_adapter_from_state_dict(model, weights, "one", model.peft_config["one"])
 
 
-@pytest.mark.parametrize("change", [reload, train, swap_adapter])
+def merge(model):
+    model.merge_and_unload()
+
+
+def write_a_row(model):
+    model.get_decoder().layers[0].mlp.up_proj.weight.data[7] = 0
+
+
+def write_a_column(model):
+    model.get_decoder().layers[0].mlp.up_proj.weight.data[:, 7] = 0
+
+
+def write_a_value(model):
+    model.get_decoder().layers[0].mlp.up_proj.weight.data[0, 1] += 1
+
+
+def decoding(model, ids):
+    """A cache in the middle of a loop of plain calls, which only glance at the weights."""
+    cache = filled(model, ids[:, :18])
+    for token in ids[:, 18:20].split(1, dim=1):
+        model(token, cache=cache)
+    return cache
+
+
+@pytest.mark.parametrize(
+    "change", [reload, train, swap_adapter, merge, write_a_row, write_a_column, write_a_value]
+)
 def test_cache_does_not_outlive_a_change_of_weights(change, path):
-    model, ids = with_adapters("one"), tokens(30)
-    cache = filled(model, ids[:, :20])
+    model, ids = with_adapters("one", intermediate_size=400), tokens(30)
+    cache, before = decoding(model, ids), hf.identity(model)
     change(model)
-    with pytest.raises(ValueError, match="weights have changed"):
-        cache.save(path)
+    uses = [
+        lambda: model(ids[:, 20:21], cache=cache),
+        lambda: model(ids[:, 20:21], cache=copy.copy(cache)),
+        lambda: model(ids[:, 20:], cache=cache),
+        lambda: generate(model, {"input_ids": ids[:, 20:], "attention_mask": ids > 0}, cache),
+        lambda: cache.save(path),
+    ]
+    for use in uses[change is write_a_value :]:
+        with pytest.raises(ValueError, match=r"weights have changed|other adapters"):
+            use()
+    assert hf.identity(model) != before
+    assert copy.copy(cache).crop_to_prefix(ids) == 0
     assert_same_generation(generate(model, ids, cache), generate(model, ids))
+
+
+def test_decoding_reads_all_the_weights_once_in_64_calls(monkeypatch):
+    model, digests = build("llama", intermediate_size=400), []
+    cache, digest = decoding(model, tokens(20)), revision.weights_digest
+    monkeypatch.setattr(
+        revision, "weights_digest", lambda *x, **y: digests.append(1) or digest(*x, **y)
+    )
+    for _ in range(64):
+        model(tokens(1), cache=cache)
+    assert len(digests) == 1
+    write_a_value(model)
+    with pytest.raises(ValueError, match="weights have changed"):
+        logits_in_chunks(model, tokens(64), cache, 1)
+
+
+def test_weights_that_are_written_but_stay_the_same_keep_their_cache():
+    model, ids = build("llama"), tokens(30)
+    cache = decoding(model, ids)
+    model.load_state_dict(copy.deepcopy(model.state_dict()), assign=True)
+    assert_same_logits(model(ids[:, 20:21], cache=cache).logits, model(ids[:, :21]).logits[:, 20:])
+    assert cache.crop_to_prefix(ids) == 21
+
+
+def test_a_given_profile_is_for_an_adapter_and_not_for_its_name():
+    model = with_adapters("one", max_position_embeddings=256)
+    profile = hf.measure_profile(model, tokenizer)
+    model.get_decoder().layers[0].self_attn.k_proj.lora_B["one"].weight.mul_(2)
+    with pytest.raises(ValueError, match="differ in scale"):
+        hf.TurboQuantCache(model, profile=profile)
 
 
 def test_the_automatic_profile_follows_the_adapters():

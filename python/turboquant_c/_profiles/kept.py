@@ -51,6 +51,17 @@ def kept_or_measured(model: ModelIdentity, measure: Callable[[], Profile]) -> Pr
         return profile
 
 
+def kept_for_any_tokenizer(model: ModelIdentity) -> Profile | None:
+    """For a caller that has no tokenizer: the model's kept profile, if it has just one."""
+    found = []
+    for path in kept_path(model).parent.glob("*.tqp"):
+        with suppress(OSError, CacheFileError):
+            profile = Profile.load(path)
+            if kept_path(replace(model, tokens=profile.model.tokens)) == path:
+                found.append(profile)
+    return found[0] if len(found) == 1 else None
+
+
 def _kept(path: Path) -> Profile | None:
     try:
         profile = Profile.load(path)

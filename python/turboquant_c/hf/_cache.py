@@ -13,7 +13,6 @@ from .._native.arguments import integer
 from .._profiles.finding import ProfileChoice
 from ._calls.call import Call
 from ._calls.prefix import keep_prefix
-from ._calls.reading import check_adapters
 from ._files import prompt_file
 from ._layered_cache import LayeredCache
 from ._model.media import TOKEN_TYPES
@@ -130,7 +129,7 @@ class TurboQuantCache(LayeredCache):
     def save(self, path: str | os.PathLike[str]) -> None:
         """Writes the cache, its profile, its tokens and the model's fingerprint, atomically."""
         self._contents.check_whole()
-        check_adapters(self._contents)
+        self._contents.check_same_model()
         self._contents.keep(self._contents.history)
         prompt_file.write(path, self._contents)
 

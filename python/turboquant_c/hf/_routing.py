@@ -124,10 +124,10 @@ class _RoutedForward:
         inputs = dict(zip(parameters_of(module), args, strict=False), **kwargs)
         cache = cache_in(inputs)
         generation = current_generation.get()
-        if generation is None:
-            if cache is None and attachment.scoring:
-                cache = attachment.switch.new_cache()
-        elif generation.claims(module, cache, inputs):
+        is_scored = generation is None and cache is None and attachment.scoring
+        if is_scored:
+            cache = attachment.switch.new_cache()
+        elif generation is not None and generation.claims(module, cache, inputs):
             with attachment.turns.held(ours=True):
                 return generation.forward(innermost_fn(self.__wrapped__), cache, inputs)
         if not isinstance(cache, RoutedCache):
@@ -135,6 +135,8 @@ class _RoutedForward:
                 return self.__wrapped__(*args, **kwargs)
         check_made_for(cache, module)
         call = Call(module, innermost_fn(self.__wrapped__), inputs, cache._contents.traits)
+        if is_scored:
+            attachment.switch.note_scoring(cache, call)
         with attachment.turns.held(ours=True):
             return Reader(cache, trusted=False).step(call)
 

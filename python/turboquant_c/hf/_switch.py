@@ -1,23 +1,29 @@
 """One switch that gives every `generate` of a model a compressed cache."""
 
+import warnings
 from typing import Any
 
 from transformers import PreTrainedModel
 
+from .._kv_cache.late_profile import first_sealing
 from .._native.arguments import flag, integer, real
 from .._profiles.finding import AUTO
 from ._cache import TurboQuantCache
+from ._calls.call import Call
 from ._calls.reading import DEFAULT_CHUNK
 from ._generate import check_loop
-from ._profiles.measuring import check_tokenizer
 from ._profiles.source import Source
+from ._profiles.tokens import check_tokenizer
 from ._routing import attach, attachment_of, detach, entries_of
+from ._state.history import PADDING
 from ._state.layer import WIDTH_OPTIONS
 from ._support import check_model
 
 
 class Switch:
     """What `enable` returns. As a context manager, it puts back what was on before it."""
+
+    _warned_of_scoring = False
 
     def __init__(
         self,
@@ -47,7 +53,21 @@ class Switch:
         """
         cache = TurboQuantCache(self._model, **self._options)
         cache._end_lease()
+        cache._contents.disposable = True
         return cache
+
+    def note_scoring(self, cache: TurboQuantCache, call: Call) -> None:
+        """A harness would report that the cache loses nothing, where it was never used."""
+        exact = min(first_sealing(x.options) for x in cache._contents.attention_layers.values())
+        longest = (call.tokens != PADDING).sum(axis=1).max()
+        if longest <= exact and not self._warned_of_scoring:
+            self._warned_of_scoring = True
+            warnings.warn(
+                f"scoring: nothing is compressed in {longest} tokens, nor in any sequence of up to "
+                f"{exact}, so such scores are the stock model's; use longer texts, or lower "
+                "min_tokens",
+                stacklevel=2,
+            )
 
     def disable(self) -> None:
         """Leaves the model as `enable` found it. Does nothing if a later switch has taken over."""

@@ -2,8 +2,7 @@
 
 import numpy as np
 
-from .._model.adapters import adapter_state, differs_by_row
-from .._model.fingerprint import revision
+from .._model.adapters import differs_by_row
 from .._model.traits import Traits
 from .._state.contents import Contents
 from .._state.history import PADDING, UNKNOWN, Flags, History, Integers
@@ -101,19 +100,17 @@ def _readable_from(call: Call, start: int, traits: Traits) -> int:
 
 
 def _can_keep(contents: Contents, kept: History, sources: list[int], horizon: int) -> bool:
-    traits, model = contents.traits, contents.model
+    traits = contents.traits
     if contents.damaged or not traits.rope_limits.same_keys(contents.horizon, horizon):
-        return False
-    if contents.adapters != adapter_state(model) or differs_by_row(model):
-        return False
-    if contents.revision != revision(model):
         return False
     if traits.spatial and (kept.positions == UNKNOWN).any():
         return False
     # A recurrent state cannot go back, and has seen the padding.
     if contents.linear_layers and not np.array_equal(contents.history.real[sources], kept.real):
         return False
-    return contents.can_keep(kept, sources)
+    if not contents.can_keep(kept, sources) or differs_by_row(contents.model):
+        return False
+    return contents.model_change() is None
 
 
 def _check_media_kept(

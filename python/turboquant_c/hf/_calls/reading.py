@@ -6,7 +6,7 @@ from typing import Any
 
 import torch
 
-from .._model.adapters import adapter_state, differs_by_row
+from .._model.adapters import differs_by_row
 from .._model.long_rope import pinned_horizon, pinning
 from .._state.contents import Contents
 from .._state.history import PADDING, History
@@ -20,7 +20,7 @@ DEFAULT_CHUNK = 512
 
 @dataclass(frozen=True)
 class Reader:
-    """`trusted` calls come from `generate`, whose position ids and adapters need no check."""
+    """`trusted` calls come from `generate`, whose position ids and model need no check."""
 
     cache: Any  # a TurboQuantCache
     trusted: bool
@@ -39,10 +39,8 @@ class Reader:
         contents.check_whole()
         contents.match_batch(call.batch)
         new, position_ids = call.following(contents.history, trusted=self.trusted)
-        if not contents.history.length:
-            contents.note_weights()
-        elif not self.trusted:
-            check_adapters(contents)
+        if not self.trusted:
+            contents.check_same_model(decoding=call.length == 1 or contents.recording is not None)
         if contents.traits.scans_from_zero and contents.history.length and call.length > 1:
             raise UnsupportedError(
                 f"{contents.traits.name}: its Mamba layers continue only one token at a time"
@@ -161,14 +159,6 @@ class Reader:
         order = [distinct.index(row) for row in equals]
         self.contents.reorder(order)
         return type(output)(logits=torch.cat(logits)[order], cache=self.cache)
-
-
-def check_adapters(contents: Contents) -> None:
-    if contents.history.length and contents.adapters != adapter_state(contents.model):
-        raise ValueError(
-            "this cache was filled under other adapters than the model has now: "
-            "activate those again, or call reset()"
-        )
 
 
 def _wants_every_position(call: Call) -> bool:

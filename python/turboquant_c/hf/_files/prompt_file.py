@@ -34,8 +34,6 @@ _PLACEMENT_OPTIONS = ("backend", "threads")
 
 def write(path: str | os.PathLike[str], contents: Contents) -> None:
     model = contents.model
-    if contents.history.length and contents.revision != fingerprint.revision(model):
-        raise ValueError("the model's weights have changed since this cache was filled")
     items: dict[str, Item] = dict(
         zip(_HISTORY, map(torch.from_numpy, contents.history.fields), strict=True)
     )
@@ -88,7 +86,7 @@ def read(path: str | os.PathLike[str], contents: Contents, tokenizer: Any) -> No
             history = History(np.stack([file.tensor(entries[field]).numpy() for field in _HISTORY]))
             contents.horizon = int(file.metadata["horizon"])
         contents.history = history
-        contents.note_weights()
+        contents.note_model()
         contents.was_cut = True  # the file does not say
         try:
             _read_layers(file, entries, contents)

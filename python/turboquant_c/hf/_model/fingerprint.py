@@ -7,6 +7,7 @@ offloaded ones, and it holds adapters that are not active.
 import copy
 import hashlib
 import json
+from collections import defaultdict
 from collections.abc import Iterator, Mapping
 from typing import Any
 
@@ -38,31 +39,24 @@ def weights_of(module: torch.nn.Module) -> Weights:
     return _weights(module, "", {}, None)
 
 
+def weights_digest(model: torch.nn.Module, *, loaded_only: bool = False) -> str:
+    absent = defaultdict(lambda: torch.empty(0)) if loaded_only else dict[str, Any]()
+    weights = _weights(unwrapped(model), "", absent, None)
+    digests = sorted((name, _digest(weight)) for name, weight in weights)
+    return hashlib.sha256(repr(digests).encode()).hexdigest()
+
+
+def settings_of(model: torch.nn.Module) -> str:
+    return json.dumps(dict(_settings(unwrapped(model).config.to_dict(), "")), default=str)
+
+
 def fingerprint(model: PreTrainedModel) -> dict[str, str]:
     """As a file's metadata."""
-    inner = unwrapped(model)
-    digests = sorted((name, _digest(weight)) for name, weight in weights_of(inner))
     return {
-        "weights": hashlib.sha256(repr(digests).encode()).hexdigest(),
-        "settings": json.dumps(dict(_settings(inner.config.to_dict(), "")), default=str),
+        "weights": weights_digest(model),
+        "settings": settings_of(model),
         "transformers": transformers.__version__,
     }
-
-
-def revision(model: torch.nn.Module) -> int:
-    """Changes when a weight is replaced, cast or written to. It reads only the adapters' weights.
-
-    torch does not count writes through `.data`, which is how PEFT swaps an adapter for another.
-    """
-    adapters = set(getattr(model, "peft_config", None) or ())
-    marks: list[object] = []
-    for name, weight in model.named_parameters():
-        if weight.is_meta:  # accelerate makes a new one after each use
-            continue
-        marks.append((id(weight), 0 if weight.is_inference() else weight._version))
-        if adapters and not adapters.isdisjoint(name.split(".")):
-            marks.append(_digest(weight))
-    return hash((model.dtype, *marks))
 
 
 def difference(saved: Mapping[str, str], model: PreTrainedModel) -> str | None:

@@ -1,48 +1,56 @@
 """Which model a profile is for."""
 
+import functools
 import hashlib
 import weakref
+from collections.abc import Iterator
 
 import torch
 from transformers import PreTrainedModel
 
 import turboquant_c as tq
 
-from .._model.adapters import adapter_state
-from .._model.fingerprint import fingerprint, revision, unwrapped, weights_of
+from .._model.adapters import active_adapters, adapter_state
+from .._model.fingerprint import settings_of, unwrapped, weights_of
+from .._model.revision import revision
 from .._support import RECURRENT_KINDS, UnsupportedError, layer_specs
 
-_PLAIN_DTYPES = (torch.float32, torch.float16, torch.bfloat16)
-
-_known: "weakref.WeakKeyDictionary[PreTrainedModel, tuple[object, tq.ModelIdentity]]"
-_known = weakref.WeakKeyDictionary()
+_known: "weakref.WeakKeyDictionary[PreTrainedModel, tq.ModelIdentity]" = weakref.WeakKeyDictionary()
 
 
 def identity(model: PreTrainedModel) -> tq.ModelIdentity:
-    """What `Profile.check` compares. It reads every weight, and again only after a change."""
-    model = unwrapped(model)
+    """What `Profile.check` compares. It reads every weight."""
+    return _identity(unwrapped(model), revision(model))
+
+
+def identity_at_a_glance(model: PreTrainedModel) -> tq.ModelIdentity:
+    """What a glance can miss is too small to matter to a profile."""
+    return _identity(unwrapped(model), revision(model, glance=True))
+
+
+def _identity(model: PreTrainedModel, weights: str) -> tq.ModelIdentity:
     adapters = adapter_state(model)
-    state = adapters, revision(model)
+    fingerprint = hashlib.sha256((weights + settings_of(model)).encode()).hexdigest()
     known = _known.get(model)
-    if known is None or known[0] != state:
-        own = fingerprint(model)
-        found = tq.ModelIdentity(
-            name=model.name_or_path or model.config.model_type,
-            weights=_sign_digest(model),
-            adapters=adapters,
-            fingerprint=hashlib.sha256((own["weights"] + own["settings"]).encode()).hexdigest(),
-        )
-        known = _known[model] = state, found
-    return known[1]
-
-
-def _sign_digest(model: PreTrainedModel) -> str:
-    """Empty if the attention layers' matrices are quantized, or cannot be told from the others."""
+    if known is not None and (known.adapters, known.fingerprint) == (adapters, fingerprint):
+        return known
+    describe = functools.partial(
+        tq.ModelIdentity.of,
+        model.name_or_path or model.config.model_type,
+        config=model.config.get_text_config(decoder=True).to_dict(),
+        adapters=adapters,
+        fingerprint=fingerprint,
+    )
+    decoder = model.get_decoder()
+    norms = {"transformers": _norms(decoder)}
+    if adapters:  # whose digest has only their names and strengths
+        norms["PEFT"] = _adapter_weights(decoder)
     try:
-        counts = [_sign_bits(_matrices(module)) for module in _attention_modules(model)]
+        known = describe(map(_matrices, _attention_modules(model)), norms=norms)
     except UnsupportedError:  # they are offloaded as part of a larger module
-        return ""
-    return tq.ModelIdentity.digest(counts) if counts and all(counts) else ""
+        known = describe()
+    _known[model] = known
+    return known
 
 
 def _attention_modules(model: PreTrainedModel) -> list[torch.nn.Module]:
@@ -67,7 +75,13 @@ def _matrices(attention: torch.nn.Module) -> list[torch.Tensor]:
     return [x for name, x in named if name.partition(".")[2] == "weight" and x.ndim == 2]
 
 
-def _sign_bits(matrices: list[torch.Tensor]) -> int:
-    if any(matrix.dtype not in _PLAIN_DTYPES for matrix in matrices):
-        return 0
-    return sum(int(matrix.signbit().count_nonzero()) for matrix in matrices)
+def _norms(decoder: torch.nn.Module) -> Iterator[torch.Tensor]:
+    for module in decoder.modules():
+        if "Norm" in type(module).__name__:
+            yield from (weight for name, weight in weights_of(module) if name == "weight")
+
+
+def _adapter_weights(decoder: torch.nn.Module) -> Iterator[torch.Tensor]:
+    for module in decoder.modules():
+        if active_adapters(module):
+            yield from (weight for name, weight in weights_of(module) if "." in name)

@@ -7,7 +7,7 @@ from typing import Any
 
 import torch
 from tqdm import tqdm
-from transformers import AutoTokenizer, PreTrainedModel
+from transformers import PreTrainedModel
 
 import turboquant_c as tq
 
@@ -15,20 +15,16 @@ from ..._native.library import lib
 from .._calls.call import Call
 from .._calls.reading import Reader
 from .._layered_cache import LayeredCache
-from .._model.traits import Traits
 from .._routing import attached, uncompiled_forward
 from .._state.layer import Real, Step, TurboQuantLayer
 from .._support import LayerSpec, check_model, device_of
 from .identity import identity
+from .tokens import check_tokenizer, measuring_tokens
 
 _ATTENTION_OPTIONS = (
     *("value_dim", "scale", "softcap", "sliding_window", "sink_logits"),
     *("rope", "rope_dim", "rope_start"),
 )
-
-
-class NoMeasuringTextError(ValueError):
-    """The model has no tokenizer, or too short a context."""
 
 
 class _MeasuredLayer(TurboQuantLayer):
@@ -53,8 +49,8 @@ class _MeasuredLayer(TurboQuantLayer):
 
 
 class _Meter:
-    def __init__(self, model: PreTrainedModel) -> None:
-        self._identity = identity(model)
+    def __init__(self, model: PreTrainedModel, own: tq.ModelIdentity) -> None:
+        self._identity = own
         self._depth = model.config.get_text_config(decoder=True).num_hidden_layers
         self._profiler: tq.Profiler | None = None
         self._cache = LayeredCache(model, lambda _, spec: _MeasuredLayer(spec, self._measure))
@@ -101,49 +97,12 @@ def measure_profile(model: PreTrainedModel, tokenizer: Any = None) -> tq.Profile
     """
     check_model(model)
     check_tokenizer(tokenizer)
-    tokens = _measuring_tokens(model, tokenizer)
-    profile = _Meter(model).run(model, tokens)
+    return measure_on(model, measuring_tokens(model, tokenizer))
+
+
+def measure_on(model: PreTrainedModel, tokens: list[int]) -> tq.Profile:
+    profile = _Meter(model, identity(model).with_tokens(tokens)).run(model, tokens)
     if platform.libc_ver()[0] == "glibc":
         # It would keep the pass's activations, and a cache's pages could not reuse that memory.
         ctypes.CDLL(None).malloc_trim(0)
     return profile
-
-
-def check_tokenizer(tokenizer: Any) -> None:
-    if not (tokenizer is None or callable(tokenizer)) or isinstance(tokenizer, torch.nn.Module):
-        raise TypeError(f"tokenizer must be the model's tokenizer, not {type(tokenizer).__name__}")
-
-
-def _measuring_tokens(model: PreTrainedModel, tokenizer: Any) -> list[int]:
-    if tokenizer is None:
-        tokenizer = _own_tokenizer(model)
-    tokenizer = getattr(tokenizer, "tokenizer", tokenizer)  # a processor holds one
-    decoder = model.config.get_text_config(decoder=True)
-    context = getattr(decoder, "max_position_embeddings", None) or None
-    if context and Traits.of(model).own_numbering:
-        context -= decoder.pad_token_id + 1
-    try:
-        tokens = tq.measuring_tokens(lambda x: tokenizer(x, verbose=False)["input_ids"], context)
-    except ValueError as error:
-        raise NoMeasuringTextError(str(error)) from None
-    vocabulary = getattr(model.get_input_embeddings(), "num_embeddings", decoder.vocab_size)
-    if max(tokens) >= vocabulary:
-        raise ValueError(
-            f"the tokenizer is another model's: it gives token {max(tokens)}, "
-            f"and this model has {vocabulary}"
-        )
-    return tokens
-
-
-def _own_tokenizer(model: PreTrainedModel) -> Any:
-    missing = "measuring a profile needs the model's tokenizer: give it as tokenizer="
-    if not model.name_or_path:
-        raise NoMeasuringTextError(missing)
-    try:
-        tokenizer = AutoTokenizer.from_pretrained(model.name_or_path, trust_remote_code=False)
-    except Exception as error:  # the hub, JSON and each kind of tokenizer have their own
-        raise NoMeasuringTextError(f"{missing} (none loads from {model.name_or_path})") from error
-    # For a folder with no tokenizer files, transformers makes one that knows no text.
-    if set(tokenizer("a text")["input_ids"]) <= set(tokenizer.all_special_ids):
-        raise NoMeasuringTextError(f"{missing} ({model.name_or_path} has none)")
-    return tokenizer

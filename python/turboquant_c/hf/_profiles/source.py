@@ -2,6 +2,8 @@
 
 import os
 import warnings
+import weakref
+from contextlib import suppress
 from typing import Any
 
 from transformers import PreTrainedModel
@@ -9,12 +11,18 @@ from transformers import PreTrainedModel
 import turboquant_c as tq
 
 from ..._profiles.finding import AUTO, ProfileChoice, is_measured
+from ..._profiles.limit import LimitWatch
 from .._model.adapters import differs_by_row
 from .._support import ATTENTION_KINDS, check_model, layer_specs
-from .identity import identity
-from .measuring import NoMeasuringTextError, check_tokenizer, measure_profile
+from .automatic import own_profile
+from .identity import identity, identity_at_a_glance
+from .measuring import measure_profile
+from .tokens import NoMeasuringTextError, check_tokenizer, measuring_tokens
 
 _NARROWEST_CODES = 2  # bits, so that no model's profile is this small
+
+_watches: "weakref.WeakKeyDictionary[PreTrainedModel, tuple[tq.Profile, LimitWatch]]"
+_watches = weakref.WeakKeyDictionary()
 
 
 class Source:
@@ -44,28 +52,41 @@ class Source:
 
     def remember(self, model: PreTrainedModel, profile: tq.Profile) -> None:
         """For a profile that is known to be the one for the model as it is now."""
-        self._found = identity(model), profile
+        self._found = identity_at_a_glance(model), profile
 
-    def find(self, model: PreTrainedModel) -> tq.Profile | None:
+    def find(self, model: PreTrainedModel, *, exact: bool = False) -> tq.Profile | None:
+        """An `exact` one was measured on these very weights, and so passes as a given one."""
         if self.automatic and differs_by_row(model):
             return _without("the adapters differ from one sequence to the next")
-        own, found = identity(model), self._found
+        own, found = (identity if exact else identity_at_a_glance)(model), self._found
         if found is None or found[0] != own:
-            found = self._found = own, self._look_for(model, own)
+            profile = self._own(model, own, exact) if self.automatic else self._given(model, own)
+            found = self._found = own, profile
         return found[1]
 
-    def _look_for(self, model: PreTrainedModel, own: tq.ModelIdentity) -> tq.Profile | None:
+    def limit_watch(self, model: PreTrainedModel, profile: tq.Profile) -> LimitWatch:
+        """The caches of a model share one, so that they warn once between them."""
+        watched, watch = _watches.get(model) or (profile, LimitWatch())
+        if watched is not profile and watched != profile:
+            watch = LimitWatch()
+        _watches[model] = profile, watch
+        return watch
+
+    def _own(self, model: PreTrainedModel, own: tq.ModelIdentity, exact: bool) -> tq.Profile | None:
         try:
-            return tq.find_profile(
-                self.choice,
-                own,
-                lambda: measure_profile(model, self._tokenizer),
-                None if self._is_measured_on(own) else _shapes(model),
-            )
+            profile = own_profile(model, own, self._tokenizer, exact=exact)
         except NoMeasuringTextError as error:
             if not self.optional:
                 raise
             return _without(str(error))
+        return profile if isinstance(self.choice, str) else profile.with_bits(self.choice)  # type: ignore[arg-type]
+
+    def _given(self, model: PreTrainedModel, own: tq.ModelIdentity) -> tq.Profile:
+        if self._tokenizer is not None:
+            with suppress(NoMeasuringTextError):
+                own = own.with_tokens(measuring_tokens(model, self._tokenizer))
+        shapes = None if self._is_measured_on(own) else _shapes(model)
+        return tq.find_profile(self.choice, own, lambda: measure_profile(model), shapes)
 
     def _is_measured_on(self, own: tq.ModelIdentity) -> bool:
         """Then its layers are right, even where the model runs others than its config lists."""
@@ -77,12 +98,12 @@ class Source:
 def find_profile(
     model: PreTrainedModel, choice: ProfileChoice = AUTO, tokenizer: Any = None
 ) -> tq.Profile:
-    """The profile that `TurboQuantCache(model, profile=choice)` uses.
+    """The profile that `choice` stands for, as in `TurboQuantCache(model, profile=choice)`.
 
     "auto" or a size in bits is measured once, and kept. A path or a Profile is checked.
     """
     check_model(model)
-    profile = Source(choice, tokenizer).find(model)
+    profile = Source(choice, tokenizer).find(model, exact=True)
     if profile is None:
         raise ValueError("no profile fits adapters that differ from one sequence to the next")
     return profile

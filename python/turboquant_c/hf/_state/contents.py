@@ -14,9 +14,10 @@ import turboquant_c as tq
 
 from ..._kv_cache.going_back import resume_length
 from ..._kv_cache.late_profile import first_sealing
+from ..._profiles.limit import LimitWatch
 from .._model.adapters import adapter_state
-from .._model.fingerprint import revision
 from .._model.pairing import finding_pairings
+from .._model.revision import revision
 from .._model.traits import Traits
 from .._support import UnsupportedError
 from . import recurrent
@@ -35,6 +36,8 @@ class ProfileSource(Protocol):
 
     def find(self, model: PreTrainedModel) -> tq.Profile | None: ...
 
+    def limit_watch(self, model: PreTrainedModel, profile: tq.Profile) -> LimitWatch: ...
+
 
 class Contents:
     def __init__(self, model: PreTrainedModel, layers: list[Any]) -> None:
@@ -43,10 +46,12 @@ class Contents:
         self.layers = layers
         self._configured = len(layers)  # a model that loops over its layers appends copies
         self.history = History.empty()
-        # What the keys were made under: see long_rope, adapters and fingerprint in _model.
+        # What the keys were made under: see long_rope, adapters and revision in _model.
         self.horizon = 0
         self.adapters = ""
-        self.revision = 0
+        self.revision = ""
+        self.disposable = False  # seldom used again, so a glance at the weights will do
+        self._decoding = False
         self.recording: dict[str, Any] | None = None  # how drafts were announced
         self.damaged = False
         self.was_cut = False  # and so may have fewer exact tokens than it should
@@ -65,9 +70,27 @@ class Contents:
     def linear_layers(self) -> list[LinearAttentionLayer]:
         return [layer for layer in self.layers if isinstance(layer, LinearAttentionLayer)]
 
-    def note_weights(self) -> None:
-        """Says that the keys are made by the model as it is now."""
-        self.adapters, self.revision = adapter_state(self.model), revision(self.model)
+    def note_model(self) -> None:
+        """Says that the keys were made by the model as it is now."""
+        self.adapters = adapter_state(self.model)
+        self.revision = revision(self.model, glance=self.disposable)
+        self._decoding = False
+
+    def model_change(self, *, decoding: bool = False) -> str | None:
+        """How the model differs from the one that made the keys, if it does.
+
+        All the weights are read, except for the second and later of a run of `decoding` calls.
+        """
+        glance, self._decoding = decoding and self._decoding, decoding
+        if self.adapters != adapter_state(self.model):
+            return "this cache was filled under other adapters than the model has now"
+        if self.revision != revision(self.model, glance=glance):
+            return "the model's weights have changed since this cache was filled"
+        return None
+
+    def check_same_model(self, *, decoding: bool = False) -> None:
+        if self.history.length and (change := self.model_change(decoding=decoding)):
+            raise ValueError(f"{change}: call reset(), or give generate the whole prompt")
 
     def check_whole(self) -> None:
         if self.damaged:
@@ -96,6 +119,14 @@ class Contents:
             for index, layer in self.attention_layers.items():
                 layer.take_profile(profile, index)
         self.profile, self.awaits_profile = profile, False
+
+    def _watch_limit(self) -> None:
+        if self.profiles is None or self.profile is None:
+            return
+        layers = [layer for layer in self.attention_layers.values() if layer.takes_profile]
+        if layers and self.history.length >= first_sealing(layers[0].options):
+            rows = (row for layer in layers for row in layer.rows)
+            self.profiles.limit_watch(self.model, self.profile).look(self.history.length, rows)
 
     # Going forward.
 
@@ -133,7 +164,10 @@ class Contents:
             raise
         finally:
             active_pass.reset(token)
+        if not self.history.length:  # only now: some quantized layers repack at their first use
+            self.note_model()
         self.history = self.history.followed_by(new)
+        self._watch_limit()
 
     def match_batch(self, batch: int) -> None:
         """Repeats the sequences of a prompt cache for beams or samples."""
@@ -276,7 +310,7 @@ class Contents:
 
     def fork(self) -> "Contents":
         twin = copy.copy(self)
-        twin.layers = copy.deepcopy(self.layers)
+        twin.layers, twin._decoding = copy.deepcopy(self.layers), False
         return twin
 
     def become(self, fork: "Contents") -> None:
