@@ -12,9 +12,9 @@ from collections.abc import Sequence
 from typing import NoReturn
 
 from .. import BackendUnavailableError, DeviceError, __version__
-from . import bench, demo, eval, info, llama, mlx, plan, profile
+from . import bench, demo, eval, info, llama, mlx, plan, profile, run
 
-COMMANDS = (demo, profile, eval, bench, plan, mlx, llama, info)
+COMMANDS = (demo, profile, eval, bench, plan, run, mlx, llama, info)
 PROGRAM = "turboquant-c"
 USER_ERRORS = (ValueError, OSError, MemoryError, ImportError, BackendUnavailableError, DeviceError)
 
