@@ -32,7 +32,7 @@ set_target_properties(turboquant PROPERTIES
 
 tq_add_objects(turboquant_objects
   api/attention.c api/backends.c api/checks.c api/codec.c api/context.c api/create.c api/faults.c
-  api/formats.c api/pages.c api/profiles.c api/rotations.c api/rows.c api/self_test.c
+  api/formats.c api/pages.c api/profiles.c api/reseal.c api/rotations.c api/rows.c api/self_test.c
   api/tiled_pages.c api/version.c
   format/energies.c format/rotation.c
   platform/features.c platform/pool.c platform/slabs.c

@@ -94,3 +94,9 @@ tq_status tq_import_cache_options(tq_cache_options *to, tq_layer_profile *profil
     TQ_TRY(check_attention(to, error));
     return to->profile ? import_profile(to, profile, error) : TQ_OK;
 }
+
+int64_t tq_page_due_at(const tq_cache_options *options, int64_t page) {
+    if (!options || page < 0 || page > TQ_MAX_TOKENS / TQ_PAGE_TOKENS) return 0;
+    const int64_t end = options->sink_tokens + (page + 1) * TQ_PAGE_TOKENS;
+    return tq_greater(end + options->hot_window, options->min_tokens);
+}

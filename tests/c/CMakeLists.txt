@@ -12,7 +12,7 @@ if(UNIX)
     decoding.c fenced.c ledger.c main.c workload.c
     test_arguments.c test_bounds.c test_cache.c test_callbacks.c test_environment.c
     test_ladders.c test_offsets.c test_phases.c test_profiles.c test_served.c test_threads.c
-    test_values.c)
+    test_resealing.c test_values.c)
   target_link_libraries(tq_test PRIVATE tq_support turboquant_internal Threads::Threads)
   tq_set_options(tq_test)
   add_test(NAME tq_test COMMAND tq_test)

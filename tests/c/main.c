@@ -8,8 +8,9 @@
 #include "test.h"
 
 static const test *const suites[] = {
-    argument_tests, value_tests,       bounds_tests, offset_tests, phase_tests,  callback_tests,
-    thread_tests,   environment_tests, cache_tests,  served_tests, ladder_tests, profile_tests};
+    argument_tests, value_tests,   bounds_tests,      offset_tests, phase_tests,
+    callback_tests, thread_tests,  environment_tests, cache_tests,  served_tests,
+    ladder_tests,   profile_tests, resealing_tests};
 
 static atomic_int failures;
 static char current_note[200];

@@ -19,7 +19,7 @@ typedef struct test {
 /* Each ends with an entry of zeros. */
 extern const test argument_tests[], bounds_tests[], cache_tests[], callback_tests[],
     environment_tests[], ladder_tests[], offset_tests[], phase_tests[], profile_tests[],
-    served_tests[], thread_tests[], value_tests[];
+    resealing_tests[], served_tests[], thread_tests[], value_tests[];
 
 /* Names the case that a loop has reached, for the message of a failure. Main thread only. */
 PRINTF_LIKE(1, 2) void note(const char *format, ...);

@@ -60,6 +60,10 @@ typedef struct tq_cache_options {
 /* `size` is sizeof *options. */
 TQ_API void tq_cache_default_options(tq_cache_options *options, size_t size);
 
+/* The length of the shortest sequence in which page number `page` is sealed, counting from 0. Reads
+ * only sink_tokens, hot_window and min_tokens, and gives 0 if anything is out of range. */
+TQ_API int64_t tq_page_due_at(const tq_cache_options *options, int64_t page);
+
 TQ_API tq_status tq_cache_create(tq_context *context, const tq_cache_options *options,
                                  tq_cache **cache, tq_error *error);
 TQ_API void tq_cache_destroy(tq_cache *cache);

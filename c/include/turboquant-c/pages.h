@@ -78,6 +78,18 @@ TQ_API tq_status tq_seal_tiled(tq_context *context, const tq_seal_tiled_args *ar
 TQ_API tq_status tq_replace_tiled_rows(tq_context *context, const tq_seal_tiled_args *args,
                                        const tq_launch *launch, tq_error *error);
 
+/* For an engine that moves rows about as floats, and so hands back rows that were codes before.
+ * Both calls take all the rows, on a CPU, and spare those rows a second error.
+ *
+ * Here the pages still hold the codes. Rows that have not changed keep theirs, unless new means
+ * would leave less error in all. */
+TQ_API tq_status tq_update_tiled(tq_context *context, const tq_seal_tiled_args *args,
+                                 tq_error *error);
+/* Here the codes are lost. If the rows were one page, it finds that page again, at about three
+ * times the cost of sealing. Any other rows end up as accurate as from tq_seal_tiled. */
+TQ_API tq_status tq_recover_tiled(tq_context *context, const tq_seal_tiled_args *args,
+                                  tq_error *error);
+
 typedef struct tq_decode_tiled_args {
     uint32_t size;
     int64_t kv_heads;

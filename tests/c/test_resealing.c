@@ -1,0 +1,108 @@
+/* Rows that have been decoded, and are sealed again. */
+#include <math.h>
+
+#include "test.h"
+
+enum { HEADS = 2, DIM = 192, ROWS = HEADS * TQ_PAGE_TOKENS, VALUES = ROWS * DIM };
+
+static const tq_format FORMATS[] = {TQ_FORMAT_TQ2, TQ_FORMAT_TQ3, TQ_FORMAT_TQ5, TQ_FORMAT_TQ8};
+
+/* Rows about a mean of this size. */
+static float *rows_about(workspace *space, float size, uint64_t seed) {
+    const float *mean = random_floats(space, DIM, &seed);
+    float *rows = random_floats(space, VALUES, &seed);
+    for (int i = 0; i < VALUES; i++) rows[i] += size * mean[i % DIM];
+    return rows;
+}
+
+static tq_seal_tiled_args new_pages(workspace *space, tq_format format) {
+    tq_tiled_page *pages = host_memory(space, HEADS * sizeof *pages);
+    for (int head = 0; head < HEADS; head++) {
+        pages[head] =
+            (tq_tiled_page){.data = host_memory(space, tq_tiled_page_bytes(format, format, DIM, 0)),
+                            .key_format = (uint8_t)format,
+                            .value_format = (uint8_t)format};
+    }
+    return (tq_seal_tiled_args){sizeof(tq_seal_tiled_args), HEADS, DIM, .pages = pages};
+}
+
+static const tq_seal_tiled_args *with_rows(tq_seal_tiled_args *args, const void *rows,
+                                           tq_format format) {
+    args->keys = args->values = (tq_rows){rows, ROWS * tq_row_bytes(format, DIM), format};
+    return args;
+}
+
+static void *decoded(workspace *space, const tq_seal_tiled_args *sealed, bool keys,
+                     tq_format format) {
+    const int64_t bytes = ROWS * tq_row_bytes(format, DIM);
+    const tq_mutable_rows rows = {host_memory(space, bytes), bytes, format};
+    tq_decode_tiled_args args = {sizeof args, HEADS, DIM, .pages = sealed->pages};
+    *(keys ? &args.keys : &args.values) = rows;
+    MUST(tq_decode_tiled, space->context, &args, NULL);
+    return rows.data;
+}
+
+static void resealing_recovers_a_page_from_its_float16_rows(workspace *space) {
+    for (size_t i = 0; i < 2 * COUNT_OF(FORMATS); i++) {
+        const bool keys = i % 2;
+        const float *rows = rows_about(space, 2, i);
+        tq_seal_tiled_args old = new_pages(space, FORMATS[i / 2]),
+                           new = new_pages(space, FORMATS[i / 2]);
+        MUST(tq_seal_tiled, space->context, with_rows(&old, rows, TQ_FORMAT_F32), NULL);
+        const void *halves = decoded(space, &old, keys, TQ_FORMAT_F16);
+        MUST(tq_recover_tiled, space->context, with_rows(&new, halves, TQ_FORMAT_F16));
+        const double moved = rms_difference(decoded(space, &new, keys, TQ_FORMAT_F32),
+                                            decoded(space, &old, keys, TQ_FORMAT_F32), VALUES);
+        note("%s, keys %d: %g", tq_format_name(FORMATS[i / 2]), keys, moved);
+        EXPECT(moved < 0x1p-14); /* rounding to float16 moved them by about 2^-11 */
+    }
+}
+
+static void resealing_rows_that_never_were_codes_costs_nothing(workspace *space) {
+    const float *rows = rows_about(space, 2, 1);
+    tq_seal_tiled_args plain = new_pages(space, TQ_FORMAT_TQ3),
+                       again = new_pages(space, TQ_FORMAT_TQ3);
+    MUST(tq_seal_tiled, space->context, with_rows(&plain, rows, TQ_FORMAT_F32), NULL);
+    MUST(tq_recover_tiled, space->context, with_rows(&again, rows, TQ_FORMAT_F32));
+    EXPECT(rms_difference(decoded(space, &again, true, TQ_FORMAT_F32), rows, VALUES) <
+           1.01 * rms_difference(decoded(space, &plain, true, TQ_FORMAT_F32), rows, VALUES));
+}
+
+/* The first head gets rows like its own, and the second rows about another mean. */
+static void resealing_keeps_unchanged_rows_unless_the_means_no_longer_suit(workspace *space) {
+    enum { HEAD = TQ_PAGE_TOKENS * DIM, KEPT = 8 * DIM };
+    const float *first = rows_about(space, 0, 1);
+    tq_seal_tiled_args args = new_pages(space, TQ_FORMAT_TQ3);
+    MUST(tq_seal_tiled, space->context, with_rows(&args, first, TQ_FORMAT_F32), NULL);
+    float *rows = decoded(space, &args, true, TQ_FORMAT_F32);
+    const double error = rms_difference(rows, first, VALUES);
+    memcpy(rows + KEPT, rows_about(space, 0, 2), (HEAD - KEPT) * sizeof *rows);
+    memcpy(rows + HEAD + KEPT, rows_about(space, 4, 3), (HEAD - KEPT) * sizeof *rows);
+
+    MUST(tq_update_tiled, space->context, with_rows(&args, rows, TQ_FORMAT_F32));
+    const float *now = decoded(space, &args, true, TQ_FORMAT_F32);
+    EXPECT_SAME(now, rows, KEPT * sizeof *rows);
+    EXPECT(rms_difference(now, rows, HEAD) < 1.05 * error);
+    EXPECT(rms_difference(now + HEAD, rows + HEAD, HEAD) < 1.6 * error); /* not 4 times */
+}
+
+static void resealing_refuses_bad_arguments(workspace *space) {
+    float *rows = rows_about(space, 0, 1);
+    tq_seal_tiled_args args = new_pages(space, TQ_FORMAT_TQ3);
+    EXPECT_ERROR(TQ_ERROR_ARGUMENT, "both NULL", tq_update_tiled, space->context, &args);
+    with_rows(&args, rows, TQ_FORMAT_F32);
+    rows[VALUES - 1] = NAN;
+    EXPECT_ERROR(TQ_ERROR_VALUE, "pages[1]", tq_recover_tiled, space->context, &args);
+    EXPECT_ERROR(TQ_ERROR_VALUE, "pages[1]", tq_update_tiled, space->context, &args);
+    args.keys.bytes--;
+    EXPECT_ERROR(TQ_ERROR_ARGUMENT, "keys", tq_recover_tiled, space->context, &args);
+    args.count = 64;
+    EXPECT_ERROR(TQ_ERROR_ARGUMENT, "all 128 rows", tq_recover_tiled, space->context, &args);
+}
+
+const test resealing_tests[] = {
+    TEST(resealing_recovers_a_page_from_its_float16_rows),
+    TEST_ONCE(resealing_rows_that_never_were_codes_costs_nothing),
+    TEST_ONCE(resealing_keeps_unchanged_rows_unless_the_means_no_longer_suit),
+    TEST_ONCE(resealing_refuses_bad_arguments),
+    {0}};
