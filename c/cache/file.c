@@ -1,6 +1,7 @@
 #include "cache/file.h"
 
 #include <errno.h>
+#include <stdatomic.h>
 #include <stdlib.h>
 #include <string.h>
 
@@ -9,6 +10,7 @@
 #include "platform/system.h"
 
 #define NAME_ATTEMPTS 1000
+#define FOLDERS_REMEMBERED 256
 #define TEMPORARY_START ".tq-"
 #define TEMPORARY_END ".tmp"
 
@@ -63,6 +65,18 @@ static bool is_temporary(const char *name) {
     return strcmp(numbers + strspn(numbers, "0123456789-"), TEMPORARY_END) == 0;
 }
 
+/* Listing a large folder takes far longer than a save, so each process clears a folder once: a
+ * writer that was killed is followed by a new one. Folders are remembered by a hash, FNV-1a. */
+static void remove_abandoned_once(const char *target) {
+    static _Atomic uint32_t cleared[FOLDERS_REMEMBERED];
+    uint32_t hash = 2166136261U ^ (uint32_t)tq_process_id();
+    const size_t length = tq_system_folder_length(target);
+    for (size_t i = 0; i < length; i++) hash = (hash ^ (uint8_t)target[i]) * 16777619U;
+    if (atomic_exchange(&cleared[hash % FOLDERS_REMEMBERED], hash) != hash) {
+        tq_system_remove_abandoned(target, is_temporary);
+    }
+}
+
 /* Creates the file under a free name, or gives one to a file that has none. The name does not
  * repeat the target's, which may be as long as a name can be. */
 static bool take_temporary_name(tq_output_file *file) {
@@ -91,7 +105,7 @@ tq_status tq_output_open(tq_output_file *file, const char *path, tq_error *error
     TQ_TRY(refuse_special(tq_system_kind(path), "write", path, error));
     if (!tq_system_resolve(path, file->target)) return io_failure("write", path, error);
     (void)snprintf(file->path, sizeof file->path, "%s", path);
-    tq_system_remove_abandoned(file->target, is_temporary);
+    remove_abandoned_once(file->target);
     file->temporary[0] = 0;
     file->stream = tq_system_create_unnamed(file->target);
     if (file->stream || take_temporary_name(file)) return TQ_OK;

@@ -243,6 +243,7 @@ def test_saving_keeps_a_link_and_the_permissions(tmp_path):
 
 
 # A limit on file size stands in for a full disk. Unless its signal is ignored, it also kills.
+SAVE = "import sys, turboquant_c as tq; tq.KVCache(1, 64).save(sys.argv[1])"
 SAVE_WITH_LIMIT = """
 import resource, signal, sys
 import turboquant_c as tq
@@ -290,6 +291,16 @@ def test_a_save_removes_what_killed_saves_left_and_nothing_else(tmp_path):
         fcntl.flock(being_written, fcntl.LOCK_EX)
         small_cache().save(tmp_path / "cache")
     assert {path.name for path in tmp_path.iterdir()} == {"cache", *spared}
+
+
+@posix
+def test_later_saves_do_not_list_the_folder(tmp_path):
+    small_cache().save(tmp_path / "first")
+    (tmp_path / ".tq-1-0.tmp").touch()
+    small_cache().save(tmp_path / "second")
+    assert (tmp_path / ".tq-1-0.tmp").exists()
+    subprocess.run([sys.executable, "-c", SAVE, tmp_path / "third"], check=True)
+    assert {path.name for path in tmp_path.iterdir()} == {"first", "second", "third"}
 
 
 def test_threads_save_to_one_folder_at_once(tmp_path):
