@@ -29,6 +29,7 @@ LATENT = {"kv_lora_rank": 8, "q_lora_rank": 8, "num_key_value_heads": 4, "interm
         ("minimax", GROUPED | {"num_local_experts": 2}, "a cache class of its own"),
         ("recurrent_gemma", GROUPED | {"num_hidden_layers": 3}, "recurrent state in its modules"),
         ("gpt2", {"add_cross_attention": True}, "cross-attention"),
+        ("falcon", {"alibi": True}, "ALiBi"),
         ("diffllama", GROUPED, "changes keys or values"),
     ],
 )

@@ -91,6 +91,8 @@ def _obstacle(model: PreTrainedModel) -> str | None:
         return "it takes only a cache class of its own"
     if getattr(model.config, "add_cross_attention", False):
         return "it has cross-attention to an encoder"
+    if getattr(model.config, "alibi", False):
+        return "it adds ALiBi's bias to attention"
     if any("recurrent_states" in vars(module) for module in model.modules()):
         return "it keeps a recurrent state in its modules, where a cache cannot follow it"
     return None
