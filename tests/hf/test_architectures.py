@@ -2,6 +2,7 @@
 
 import pytest
 import torch
+from noisy_pages import error_of
 from tiny_models import (
     ARCHITECTURES,
     EARLY,
@@ -9,7 +10,6 @@ from tiny_models import (
     VOCABULARY,
     assert_same_logits,
     build,
-    error_of,
     logits_in_chunks,
     relative_error,
     tiny,
@@ -38,7 +38,7 @@ def test_error_falls_as_the_format_widens(name):
     for format in ("tq3", "tq4", "tq8"):
         cache = TurboQuantCache(model, keys=format, values=format, **EARLY)
         errors[format] = relative_error(logits_in_chunks(model, ids, cache, [150] * 2), expected)
-        assert errors[format] < error_of(cache)
+        assert errors[format] < error_of(model, format, ids)
     assert 0 < errors["tq8"] < errors["tq4"] < errors["tq3"]
 
 

@@ -2,13 +2,13 @@
 
 import pytest
 import torch
+from noisy_pages import error_of
 from tiny_models import (
     EARLY,
     KINDS,
     LOSSLESS,
     assert_same_generation,
     build,
-    error_of,
     generate,
     left_padded,
     logits_in_chunks,
@@ -29,7 +29,7 @@ def test_named_backend_serves_a_model_on_the_cpu(backend):
     cache = TurboQuantCache(model, backend=backend, keys="tq8", values="tq8", **EARLY)
     logits = logits_in_chunks(model, ids, cache, [148, 1, 1])
     assert cache.kv_caches[1][0].backend == backend
-    assert relative_error(logits, model(ids).logits) < error_of(cache)
+    assert relative_error(logits, model(ids).logits) < error_of(model, "tq8", ids)
 
 
 @pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16], ids=str)
@@ -65,6 +65,7 @@ def test_prompt_cache_moves_from_the_cpu_to_a_gpu(tmp_path):
     model(ids[:, :190], cache=cache)
     cache.save(tmp_path / "prompt.tqc")
     expected = model(ids[:, 190:], cache=cache).logits
+    limit = 2 * error_of(model, "tq3", ids, last=10) / 8  # each side's accuracy bound
     loaded = TurboQuantCache.load(tmp_path / "prompt.tqc", model.cuda())
     logits = model(ids[:, 190:].cuda(), cache=loaded).logits.cpu()
-    assert relative_error(logits, expected) < 2 * error_of(cache) / 8  # each side's accuracy bound
+    assert relative_error(logits, expected) < limit

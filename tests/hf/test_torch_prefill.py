@@ -3,7 +3,8 @@
 import numpy as np
 import pytest
 import torch
-from tiny_models import EARLY, build, error_of, generate, left_padded, relative_error
+from noisy_pages import error_of
+from tiny_models import EARLY, build, generate, left_padded, relative_error
 from torch.nn.attention import SDPBackend, sdpa_kernel
 
 import turboquant_c as tq
@@ -97,4 +98,5 @@ def test_a_model_reads_its_prompt_that_way(monkeypatch, lengths):
     _, logits = generate(model, inputs, cache, prefill_chunk_size=200, max_new_tokens=1)
     assert sum(counts) == 2 * sum(lengths)  # in both layers
     _, expected = generate(model.float(), inputs, max_new_tokens=1)
-    assert relative_error(logits, expected) < error_of(cache)
+    rounding = 64**0.5 * torch.finfo(torch.float16).eps  # a pass rounds some 64 times
+    assert relative_error(logits, expected) < error_of(model, "tq8", inputs, last=1) + rounding

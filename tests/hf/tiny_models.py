@@ -8,7 +8,6 @@ import torch
 from transformers import AutoConfig, AutoModelForCausalLM
 from transformers.cache_utils import LinearAttentionLayer
 
-import turboquant_c as tq
 from oracle.accuracy import FLOAT_FLOOR, HALF_FLOOR
 from turboquant_c.hf import TurboQuantCache
 
@@ -141,17 +140,6 @@ def generate(model, inputs, cache=None, **options):
 
 def relative_error(actual, expected):
     return float((actual.float() - expected.float()).norm() / expected.float().norm())
-
-
-def error_of(cache):
-    """The relative error that a cache's pages may put on the logits.
-
-    Values err by sqrt(D), and weights by their logits' error, independently. Attention's output
-    would show that much if every token were sealed, and the residual stream dilutes it.
-    """
-    heads = [head for rows in cache.kv_caches.values() for row in rows for head in row.report()]
-    values = max(tq.format_info(name).squared_error for x in heads for name in x.value_pages)
-    return (values + max(head.max_logit_error for head in heads) ** 2) ** 0.5
 
 
 def assert_same_logits(actual, expected):
