@@ -29,6 +29,6 @@ def enable():
 @pytest.fixture(scope="session")
 def model_folder(tmp_path_factory):
     """A small Llama and its tokenizer, as a user would have downloaded them."""
-    from mlx_models import save_llama
+    from mlx_models import save_model
 
-    return str(save_llama(tmp_path_factory.mktemp("llama")))
+    return str(save_model(tmp_path_factory.mktemp("llama")))

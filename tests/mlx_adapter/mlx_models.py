@@ -16,6 +16,9 @@ WINDOW = 300  # long enough to hold a sealed page
 # With these, page p is sealed by token 4 + 128 * (p + 1) + 16.
 EARLY = {"min_tokens": 0, "hot_window": 16}
 FIRST_SEAL = 148
+# Two runs that round differently can store a value in neighbouring codes. Pages of floats keep
+# such comparisons tight, and are sealed at the same moments.
+EXACT = {"keys": "float32", "values": "float32", **EARLY}
 # Logits are of order 1, and each of some tens of float32 sums of 64 to 500 terms errs by 1e-6.
 ROUNDING = 1e-4
 
@@ -82,6 +85,14 @@ def make(kind="llama", seed=0, **changes):
     return model
 
 
+def make_portably():
+    """A tiny Llama whose weights are the same bits on every platform."""
+    model, rng = make(num_hidden_layers=1, num_key_value_heads=1), np.random.default_rng(0)
+    shapes = sorted((name, x.shape) for name, x in tree_flatten(model.parameters()))
+    weights = [(name, rng.integers(-64, 64, shape) / 256) for name, shape in shapes]
+    return model.load_weights([(name, mx.array(x, mx.float32)) for name, x in weights])
+
+
 def byte_tokenizer():
     """A token for each byte, and none that ends a text."""
     alphabet = sorted(pre_tokenizers.ByteLevel.alphabet())
@@ -94,14 +105,29 @@ def byte_tokenizer():
 TOKENIZER = TokenizerWrapper(byte_tokenizer(), eos_token_ids=[VOCABULARY])
 
 
-def save_llama(folder):
+def save_model(folder, kind="llama", edit=None):
     changes = {"max_position_embeddings": 4096, "num_attention_heads": 2, "head_dim": 64}
-    weights = dict(tree_flatten(make(**changes).parameters()))
+    model = make(kind, **changes)
+    if edit:
+        edit(model)
+    weights = dict(tree_flatten(model.parameters()))
     mx.save_safetensors(str(folder / "model.safetensors"), weights, {"format": "pt"})
-    config = config_of("llama", eos_token_id=None, bos_token_id=None, **changes)
+    config = config_of(kind, eos_token_id=None, bos_token_id=None, **changes)
     (folder / "config.json").write_text(json.dumps(config))
-    byte_tokenizer().save_pretrained(folder)
+    tokenizer = byte_tokenizer()
+    tokenizer.chat_template = "{% for each in messages %}{{ each.content }}{% endfor %}"
+    tokenizer.save_pretrained(folder)
     return folder
+
+
+EMOJI = TOKENIZER.encode("\N{GRINNING FACE}")[0]
+
+
+def overflow_at_an_emoji(model):
+    """Only that token has anything in channel 0, which a value takes past any float."""
+    table = model.model.embed_tokens.weight
+    table[:, 0], table[EMOJI, 0] = 0, 10
+    model.layers[0].self_attn.v_proj.weight[0, 0] = 1e38
 
 
 def tokens(count, seed=0):

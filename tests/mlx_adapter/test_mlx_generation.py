@@ -8,6 +8,8 @@ from mlx_lm.generate import BatchGenerator
 from mlx_lm.models.cache import can_trim_prompt_cache, make_prompt_cache, trim_prompt_cache
 from mlx_models import (
     EARLY,
+    EMOJI,
+    EXACT,
     FIRST_SEAL,
     ROUNDING,
     TOKENIZER,
@@ -20,10 +22,7 @@ from mlx_models import (
 )
 
 import turboquant_c as tq
-
-# Two runs that round differently can store a value in neighbouring codes. Pages of floats keep
-# such comparisons tight, and are sealed at the same moments.
-EXACT = {"keys": "float32", "values": "float32", **EARLY}
+from turboquant_c.mlx._server import IsolatingBatchGenerator, RequestError
 
 
 def streamed(model, prompt, count, **options):
@@ -103,13 +102,15 @@ def test_a_window_that_has_freed_tokens_is_not_trimmed(enable):
     assert trim_prompt_cache(cache, 400) == 0
 
 
-@pytest.mark.parametrize("kind", ["llama", "gpt_oss", "lfm2", "gemma4_text"])
-def test_a_padded_batch_gives_each_sequence_its_own_logits(kind, enable):
+@pytest.mark.parametrize(
+    ("kind", "lend"), [("llama", True), ("gpt_oss", False), ("lfm2", False), ("gemma4_text", True)]
+)
+def test_a_padded_batch_gives_each_sequence_its_own_logits(kind, lend, enable):
     model = make(kind)
     prompts = [tokens(length, seed=length) for length in (450, 1, 2, 146, 290)]
     counts = [3, 5, 2, 6, 4]
     expected = [streamed(model, *each)[1] for each in zip(prompts, counts, strict=True)]
-    enable(model, **EXACT)
+    enable(model, lend=lend, **EXACT)
     generator = BatchGenerator(model, prefill_batch_size=3, prefill_step_size=128)
     found, caches = {uid: [] for uid in generator.insert(prompts, counts)}, {}
     while responses := generator.next_generated():
@@ -150,10 +151,43 @@ def test_a_cache_whose_call_failed_half_way_is_refused(enable):
         logits(model, cache, [1, 2, 3])
 
 
+@pytest.mark.parametrize("lend", [False, True])
+@pytest.mark.parametrize("kind", ["llama", "gemma4_text"])
+def test_a_servers_batch_goes_on_without_a_sequence_that_fails(kind, lend, enable):
+    model, prompts = make(kind), [[1, 2] * 20, [3] * 30 + [EMOJI] * 20, [4] * 40, [5, EMOJI]]
+    model.model.embed_tokens.weight[EMOJI] = mx.nan
+    expected = {uid: streamed(model, prompts[uid], 3)[1] for uid in (0, 2)}
+    enable(model, lend=lend, **EXACT)
+    generator, found, failed = IsolatingBatchGenerator(model), {0: [], 2: []}, []
+    generator.insert(prompts, [3] * 4)
+    while any(responses := generator.next()):
+        failed += [x.uid for x in responses[0] if isinstance(x.progress, RequestError)]
+        for response in responses[1]:
+            found.get(response.uid, []).append(response.logprobs)
+    assert sorted(failed) == [1, 3]
+    for uid, logprobs in expected.items():
+        np.testing.assert_allclose(np.stack(found[uid]), logprobs, atol=ROUNDING)
+    with pytest.raises(ValueError, match="finite"):  # in a program, the error is the caller's
+        batch_generate(model, TOKENIZER, prompts, max_tokens=3)
+
+
+def test_a_server_outlives_a_failure_of_the_whole_batch(enable):
+    model = make()
+    expected = streamed(model, [1, 2], 1)[0]
+    enable(model, profile=None)
+    generator = IsolatingBatchGenerator(model)
+    generator.insert([[1], [2]], samplers=[lambda _: 1 / 0] * 2)
+    progress, ends = generator.next()
+    assert ["ZeroDivisionError" in str(x.progress) for x in progress] == [True] * 2
+    assert all(x.finish_reason for x in ends)
+    generator.insert([[1, 2]], [1])
+    assert [x.token for _ in range(4) for x in generator.next()[1]] == expected
+
+
 def test_every_back_end_gives_the_stock_logits(backend, gpu, enable):
     model, pieces = make(), (tokens(FIRST_SEAL), [1], [2])
     expected = logits(model, None, *pieces)
-    enable(model, backend=backend, **EXACT)
+    enable(model, backend=backend, lend=False, **EXACT)
     cache = make_prompt_cache(model)
     # A GPU may multiply in float16, whose 11 bits err by 5e-4 in each of the two products.
     limit = 2e-3 if gpu else ROUNDING

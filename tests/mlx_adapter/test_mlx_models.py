@@ -7,33 +7,47 @@ import mlx.nn as nn
 import numpy as np
 import pytest
 from mlx_lm.models.cache import KVCache, make_prompt_cache
-from mlx_models import EARLY, ROUNDING, SERVED, TOKENIZER, logits, make, rows, sealed_pages, tokens
+from mlx_models import (
+    EARLY,
+    EXACT,
+    ROUNDING,
+    SERVED,
+    TOKENIZER,
+    logits,
+    make,
+    rows,
+    sealed_pages,
+    tokens,
+)
 
+import turboquant_c as tq
 from turboquant_c import mlx
+from turboquant_c.mlx import _lending
 
 TEXT = tokens(470)
 PIECES = TEXT[:200], TEXT[200:460], TEXT[460:467], *([token] for token in TEXT[467:])
-EXACT = {"keys": "float32", "values": "float32", **EARLY}
 
 
+@pytest.mark.parametrize("lend", [False, True])
 @pytest.mark.parametrize("kind", SERVED)
-def test_exact_pages_give_the_stock_logits(kind, enable):
+def test_exact_pages_give_the_stock_logits(kind, lend, enable):
     model = make(kind)
     expected = logits(model, None, *PIECES)
-    enable(model, **EXACT)
+    enable(model, lend=lend, **EXACT)
     cache = make_prompt_cache(model)
     np.testing.assert_allclose(logits(model, cache, *PIECES), expected, atol=ROUNDING)
     assert min(sealed_pages(cache)) >= 2
     assert [len(row) for row in rows(cache)] == [len(TEXT)] * (1 if kind == "lfm2" else 2)
 
 
-def decoded(layer):
+def decoded(layer, dtype="float32"):
     """A stock cache of what a layer holds. Zeros stand where a sliding window has freed tokens."""
     if not isinstance(layer, mlx.TurboQuantCache):
         return copy.deepcopy(layer)
     (row,), plain = layer.kv_caches, KVCache()
     padding = (0, 0), (row.first_held, 0), (0, 0)
-    plain.update_and_fetch(*(mx.array(np.pad(x, padding))[None] for x in row.decode()))
+    rows = (mx.array(np.pad(x, padding))[None] for x in row.decode())
+    plain.update_and_fetch(*(x.astype(getattr(mx, dtype)) for x in rows))
     return plain
 
 
@@ -51,6 +65,36 @@ def test_the_automatic_profile_attends_to_what_it_stores(kind, enable):
     # The kernels round queries and weights to 8 bits, which errs by a 50th of what 2-bit codes do,
     # and a 4th of what 6-bit ones do. A wrong scale, window or sink errs by more than any codes.
     assert np.linalg.norm(ours - expected) < np.linalg.norm(exact - expected) / 4
+
+
+@pytest.mark.parametrize(
+    ("kind", "dtype"), [("gpt_oss", "float32"), ("llama", "bfloat16"), ("llama", "float16")]
+)
+def test_a_lent_prompt_attends_to_what_is_stored(kind, dtype, enable, monkeypatch):
+    monkeypatch.setattr(_lending, "_DECODED_AT_ONCE", 128)
+    model = make(kind)
+    model.set_dtype(getattr(mx, dtype))
+    enable(model, keys="tq2", values="tq2", lend=True, **EARLY)
+    cache = make_prompt_cache(model)
+    logits(model, cache, TEXT[:430])
+    expected = logits(model, [decoded(layer, dtype) for layer in cache], TEXT[430:])
+    monkeypatch.setattr(tq.KVCache, "step", lambda *_, **__: pytest.fail("it was not lent"))
+    # MLX's kernels get the same numbers, but for the zeros in place of freed tokens.
+    np.testing.assert_allclose(logits(model, cache, TEXT[430:]), expected, atol=ROUNDING)
+
+
+def test_a_gpu_is_lent_long_steps_whose_scratch_fits(enable, monkeypatch):
+    lent, expanded = [], _lending._expanded
+    monkeypatch.setattr(_lending, "_expanded", lambda *x: lent.append(len(x[0])) or expanded(*x))
+    monkeypatch.setattr(_lending, "MOST_SCRATCH_BYTES", 2 * 200 * 2 * (32 + 32) * 4)  # 200 tokens
+    model = make(num_hidden_layers=1)
+    pieces = [tokens(count) for count in (100, 31, 1, 68, 40)]
+    expected = logits(model, None, *pieces)
+    enable(model, **EXACT)
+    for is_gpu, starts in (False, []), (True, [0, 132]):
+        monkeypatch.setattr(mx, "gpu", mx.default_device() if is_gpu else "absent")
+        np.testing.assert_allclose(logits(model, None, *pieces), expected, atol=ROUNDING)
+        assert lent == starts
 
 
 def test_four_bit_weights(enable):

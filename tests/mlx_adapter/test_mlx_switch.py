@@ -114,6 +114,19 @@ def test_a_profile_is_checked_against_the_model(enable, tmp_path):
             enable(sharper, profile=profile)
 
 
+def test_a_profile_that_does_not_fit_gets_one_warning(enable):
+    model = make()
+    profiler = tq.Profiler(2, "measured on small keys")
+    for layer in range(2):
+        profiler.measure(layer, *mx.random.normal((2, 2, 300, 32)) / 2)
+    model.apply(lambda weight: 4 * weight)
+    with pytest.warns(UserWarning, match="only its shapes"):
+        enable(model, profile=profiler.profile(), **EARLY)
+    with pytest.warns(UserWarning, match="beyond the limit") as caught:
+        logits(model, None, tokens(600), tokens(600))
+    assert len(caught) == 1
+
+
 def test_transformers_measures_the_same_profile(model_folder):
     pytest.importorskip("torch")
     from transformers import AutoModelForCausalLM

@@ -143,7 +143,12 @@ def _paired(one: Numbers, other: Numbers) -> list[tuple[str, float, float]]:
     return [(name, x, others[name]) for name, x in one if name in others]
 
 
+def is_same_fingerprint(stored: str, own: str) -> bool:
+    """A later release may have added to it, after a colon."""
+    return stored in (own, own.partition(":")[0])
+
+
 def _is_surely_same(one: ModelIdentity, other: ModelIdentity) -> bool:
     if one.fingerprint and other.fingerprint:
-        return one.fingerprint == other.fingerprint
+        return is_same_fingerprint(one.fingerprint, other.fingerprint)
     return one.name == other.name

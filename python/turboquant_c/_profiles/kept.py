@@ -17,7 +17,7 @@ from .profile import Profile
 MOST_KEPT = 64
 _PULSE_SECONDS = 1.0  # how often a measurer shows that it is running
 _PATIENCE_SECONDS = 15.0  # after so long with no pulse, it counts as stopped
-_OUR_FILE = re.compile(r"[0-9a-f]{32}\.(tqp|lock|pulse)")
+_OUR_FILE = re.compile(r"([0-9a-f]{32}|gguf-[0-9a-f]+)\.(tqp|lock|pulse)")  # the plug-in's too
 
 _logger = logging.getLogger("turboquant_c")
 _unkept: dict[Path, Profile] = {}  # those that could not be written

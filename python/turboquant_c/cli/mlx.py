@@ -8,11 +8,11 @@ import turboquant_c as tq
 
 from .options import at_least
 
-_COMMANDS = ("generate", "serve", "cache-prompt")
+_COMMANDS = ("generate", "chat", "serve", "cache-prompt")
 
 
 def add_parser(subparsers: Any) -> None:
-    summary = "run mlx-lm's generate, server or cache_prompt on a compressed cache"
+    summary = "run mlx-lm's generate, chat, server or cache_prompt on a compressed cache"
     parser = subparsers.add_parser("mlx", help=summary, description=summary)
     parser.add_argument("command", choices=_COMMANDS)
     flags = parser.add_argument(
@@ -30,6 +30,11 @@ def _cache_parser(program: str) -> argparse.ArgumentParser:
     widths.add_argument("--profile", type=Path, help="a profile's file (default: the model's own)")
     group.add_argument("--backend", help="for attention: metal, or by default the best CPU's")
     group.add_argument("--threads", type=at_least(1), help="for attention (default: all)")
+    group.add_argument(
+        "--lend",
+        action=argparse.BooleanOptionalAction,
+        help="give prompts to MLX's own attention (default: on a GPU)",
+    )
     return parser
 
 
@@ -39,7 +44,7 @@ def run(arguments: argparse.Namespace) -> None:
     own, flags = parser.parse_known_args(arguments.flags)
     if {"-h", "--help"} & {*flags}:
         print(parser.format_help())
-    # A server loads its model on another thread, where a mistake would not end the program.
+    # So that a mistake does not wait for a model to download and load.
     tq.KVCache(1, 64, backend=own.backend, threads=own.threads)
     own.profile = own.profile and tq.Profile.load(own.profile)
     options = {name: value for name, value in vars(own).items() if value is not None}

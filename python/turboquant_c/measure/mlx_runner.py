@@ -17,7 +17,7 @@ import turboquant_c as tq
 from .. import mlx
 from .._native.context import get_context
 from .._profiles.finding import ProfileChoice
-from ..mlx._identity import identity
+from ..mlx._identity import fingerprint
 from ..mlx._layers import cache_with, layer_specs, parts_of, stock_cache
 from ..mlx._measuring import find_profile
 from . import checkpoints
@@ -86,7 +86,7 @@ class MLXRunner:
 
     def find_profile(self, choice: ProfileChoice) -> tq.Profile:
         model = self._model
-        return find_profile(model, self._tokenizer, choice, self._specs, identity(model))
+        return find_profile(model, self._tokenizer, choice, self._specs, fingerprint(model))
 
     def new_cache(self, setting: Setting | None) -> Cache:
         if setting is None:
@@ -122,6 +122,9 @@ class MLXRunner:
             self._model(mx.array([prefix[:-1][start : start + _PREFILL_CHUNK]]), cache=cache)
             mx.eval([layer.state for layer in cache])
         predictions = []
+        for _, part in parts_of(cache):
+            if isinstance(part, mlx.TurboQuantCache):
+                part.lend = False  # so that each token sees what it would in decoding
         for count, tokens in enumerate(continuations, 1):
             branch = cache if count == len(continuations) else copy.deepcopy(cache)
             logits = self._model(mx.array([prefix[-1:] + tokens]), cache=branch)[0, :-1]

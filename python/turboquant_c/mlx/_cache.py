@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Sequence
+from functools import partial
 from typing import TYPE_CHECKING, Any, NamedTuple
 
 import mlx.core as mx
@@ -11,6 +12,9 @@ from mlx_lm.models import cache as stock
 
 import turboquant_c as tq
 
+from .._profiles.identity import is_same_fingerprint
+from . import _lending
+from ._history import History, attempt
 from ._routing import Mask, NewTokens
 
 if TYPE_CHECKING:
@@ -29,17 +33,31 @@ class _Step(NamedTuple):
     values: mx.array
 
 
-class _LayerCache:
+class LayerCache:
     """What a single sequence and a batch have in common."""
 
-    def __init__(self, kv_caches: list[tq.KVCache], model: str, shared: bool) -> None:
+    def __init__(
+        self,
+        kv_caches: list[tq.KVCache],
+        model: str,
+        shared: bool,
+        lend: bool | None = None,
+        histories: Sequence[History] = (),
+    ) -> None:
         self.kv_caches = kv_caches  # one for each sequence
         self.model = model  # its fingerprint
         self.shared = shared  # whether later layers attend to these keys too
+        self.lend = lend  # whether long steps go to MLX's attention; None for on a GPU
+        self.histories = tuple(histories) or (History(),) * len(kv_caches)
         self._last: _Step | None = None
 
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        """Pickles of release 0.1 lack some attributes."""
+        LayerCache.__init__(self, state["kv_caches"], state["model"], state["shared"])
+        vars(self).update(state)
+
     def make_mask(self, N: int, window_size: int | None = None, **_: Any) -> Mask:
-        return Mask(window_size, self._lengths())
+        return Mask(window_size, self.lengths())
 
     def update_and_fetch(self, keys: mx.array, values: mx.array) -> tuple[object, object]:
         return NewTokens(self, keys, values).stand_ins()
@@ -55,10 +73,15 @@ class _LayerCache:
     ) -> mx.array:
         if new.readers:
             return self._attend_again(queries)
-        if isinstance(mask, Mask) and mask.lengths != self._lengths():
+        if isinstance(mask, Mask) and mask.lengths != self.lengths():
             raise tq.CacheStateError(
                 f"one layer of this cache holds {mask.lengths[0]} tokens and another "
-                f"{self._lengths()[0]}, since a call failed half way: make a new one"
+                f"{self.lengths()[0]}, since a call failed half way: make a new one"
+            )
+        if self.has_lost_tokens():
+            raise tq.CacheStateError(
+                "this cache was trimmed beyond what its sliding window holds, and it does not know "
+                "its tokens, to read them again: make a new one"
             )
         self._fit_batch(len(queries))
         arrays = queries, new.new_keys, new.new_values
@@ -67,19 +90,44 @@ class _LayerCache:
         self._last = last
         return output
 
-    def _attend_again(self, queries: mx.array) -> mx.array:
+    def _attend_again(self, q: mx.array) -> mx.array:
         """A long step has sealed and freed what its first queries saw, so it is made again."""
-        if self._last is None:
-            rows = enumerate(self.kv_caches)
-            return mx.stack([row.attend(queries[i], dtype=queries.dtype) for i, row in rows])
-        forks = [row.fork() for row in self._last.before]
-        return self._step(forks, queries, self._last.keys, self._last.values)
+        if self._last is not None:
+            forks = [row.fork() for row in self._last.before]
+            return self._step(forks, q, self._last.keys, self._last.values)
+        outputs = mx.zeros((*q.shape[:-1], self.kv_caches[0].value_dim), q.dtype)
+        for i, row in enumerate(self.kv_caches):
+            if (output := attempt(partial(row.attend, q[i], dtype=q.dtype), i)) is not None:
+                outputs[i] = output
+        return outputs
 
     def _step(self, rows: list[tq.KVCache], q: mx.array, k: mx.array, v: mx.array) -> mx.array:
+        """All together if that can be, and otherwise each sequence alone."""
         mx.eval(q, k, v)
-        if len(rows) == 1:
-            return rows[0].step(q, k, v, dtype=q.dtype)
-        return tq.step_batch(rows, q, k, v, dtype=q.dtype)
+        counts = self._counts(rows, q.shape[2])
+        if min(counts) == q.shape[2] and not _lending.is_wanted(self.lend, q.shape[2]):
+            step = rows[0].step if len(rows) == 1 else partial(tq.step_batch, rows)
+            if (output := attempt(partial(step, q, k, v, dtype=q.dtype))) is not None:
+                return output
+        outputs = mx.zeros((*q.shape[:-1], v.shape[-1]), q.dtype)
+        for i, (row, count) in enumerate(zip(rows, counts, strict=True)):
+            if not count:
+                continue
+            own = [x[i, :, :count] for x in (q, k, v)]
+            if (output := attempt(partial(self._step_alone, row, *own), i)) is None:
+                row.append(*map(mx.zeros_like, own[1:]))  # so that its layers stay level
+            else:
+                outputs[i, :, :count] = output
+        return outputs
+
+    def _step_alone(self, row: tq.KVCache, q: mx.array, k: mx.array, v: mx.array) -> mx.array:
+        if _lending.is_wanted(self.lend, q.shape[1]):
+            return _lending.step(row, q, k, v)
+        return row.step(q, k, v, dtype=q.dtype)
+
+    def _counts(self, rows: list[tq.KVCache], given: int) -> list[int]:
+        """Of each sequence's tokens in a step, without padding."""
+        return [given] * len(rows)
 
     def _fit_batch(self, size: int) -> None:
         if size != len(self.kv_caches):
@@ -91,14 +139,26 @@ class _LayerCache:
     def _may_repeat(self, count: int) -> bool:
         return self._may_be_drafts(count) or (self.shared and count > 1)
 
-    def _lengths(self) -> tuple[int, ...]:
-        return tuple(map(len, self.kv_caches))
+    def lengths(self) -> tuple[int, ...]:
+        rows = zip(self.kv_caches, self.histories, strict=True)
+        return tuple(max(len(row), len(history.tokens)) for row, history in rows)
+
+    def has_lost_tokens(self) -> bool:
+        """Whether a trim went back beyond a sliding window, and the model has not run since."""
+        return self.lengths() != tuple(map(len, self.kv_caches))
+
+    def copy_of(self, row: int) -> TurboQuantCache:
+        fork, history = self.kv_caches[row].fork(), self.histories[row]
+        return TurboQuantCache([fork], self.model, self.shared, self.lend, [history])
+
+    def replace_row(self, row: int, source: TurboQuantCache) -> None:
+        self.kv_caches[row], self._last = source.kv_caches[0], None
 
     def _forks(self) -> list[tq.KVCache]:
         return [row.fork() for row in self.kv_caches]
 
     def size(self) -> int:
-        return max(self._lengths())
+        return max(self.lengths())
 
     def empty(self) -> bool:
         return not self.size()
@@ -109,15 +169,19 @@ class _LayerCache:
         return tq.batch_nbytes(self.kv_caches)
 
     def is_trimmable(self) -> bool:
-        """Once a sliding window has freed tokens, only drafts can be taken back."""
+        """Once a sliding window has freed tokens, only drafts can be taken back cheaply."""
         return self._has_drafts() or not any(row.first_held for row in self.kv_caches)
 
     def _has_drafts(self) -> bool:
         return self._last is not None and self._may_be_drafts(self._last.keys.shape[2])
 
     def trim(self, n: int) -> int:
-        """Drops the last `n` tokens. Drafts leave no trace, even if they had sealed a page."""
-        n = min(n, *self._lengths())
+        """Drops the last `n` tokens. Drafts leave no trace, even if they had sealed a page.
+
+        What else the cut has cost, the model's next call reads again.
+        """
+        n = min(n, *self.lengths())
+        ends = [length - n for length in self.lengths()]
         last = self._last if self._has_drafts() else None
         if last is not None and 0 < n <= last.keys.shape[2]:
             kept = last.keys.shape[2] - n
@@ -125,20 +189,26 @@ class _LayerCache:
                 row.append(*(x[i, :, :kept] for x in (last.keys, last.values, last.queries)))
             self.kv_caches = last.before
         else:
-            for row in self.kv_caches:
-                row.truncate(len(row) - n)
+            for row, end in zip(self.kv_caches, ends, strict=True):
+                try:
+                    row.truncate(min(end, len(row)))
+                except tq.CacheStateError:  # a sliding window has freed what would be needed
+                    row.truncate(0)
+        self.histories = tuple(map(History.resized, self.histories, ends))
         self._last = None
         return n
 
     @property
     def state(self) -> dict[str, Any]:
-        return _State(self.model, self.shared, self._forks())
+        return _State(self.model, self.shared, self._forks(), self.histories)
 
     @state.setter
     def state(self, state: dict[str, Any]) -> None:
         fields = dict(state.items())
         rows = [tq.KVCache.from_bytes(memoryview(data)) for data in fields["sequences"]]
-        _LayerCache.__init__(self, rows, fields["model"], fields["shared"])
+        histories = [History(np.array(tokens)) for tokens in fields.get("tokens", ())]
+        lend = getattr(self, "lend", None)
+        LayerCache.__init__(self, rows, fields["model"], fields["shared"], lend, histories)
 
     @classmethod
     def from_state(cls, state: dict[str, Any]) -> Self:
@@ -153,16 +223,19 @@ class _State(dict[str, Any]):
     `mx.eval` reads a dict's own storage, which has only the labels. Saving calls `items`.
     """
 
-    def __init__(self, model: str, shared: bool, rows: list[tq.KVCache]) -> None:
+    def __init__(
+        self, model: str, shared: bool, rows: list[tq.KVCache], histories: Sequence[History]
+    ) -> None:
         super().__init__(model=model, shared=shared)
-        self._rows = rows
+        self._rows, self._histories = rows, histories
 
     def items(self) -> Any:
         saved = [mx.array(np.frombuffer(row.to_bytes(), np.uint8)) for row in self._rows]
-        return [*super().items(), ("sequences", saved)]
+        tokens = [mx.array(history.tokens) for history in self._histories]
+        return [*super().items(), ("sequences", saved), ("tokens", tokens)]
 
 
-class TurboQuantCache(_LayerCache):
+class TurboQuantCache(LayerCache):
     """One attention layer of a sequence, or of several that grow together.
 
     An enabled model's `make_cache` makes these. `kv_caches` holds each sequence's `KVCache`.
@@ -170,11 +243,12 @@ class TurboQuantCache(_LayerCache):
 
     @property
     def offset(self) -> int:
-        return len(self.kv_caches[0])
+        return self.lengths()[0]
 
     def _fit_batch(self, size: int) -> None:
         if size != len(self.kv_caches) and self.empty():
             self.kv_caches = [self.kv_caches[0].fork() for _ in range(size)]
+            self.histories = (History(),) * size
         super()._fit_batch(size)
 
     def _may_be_drafts(self, count: int) -> bool:
@@ -185,23 +259,24 @@ class TurboQuantCache(_LayerCache):
         if others := {type(each).__name__ for each in caches if not isinstance(each, cls)}:
             raise ValueError(f"a batch cannot mix compressed caches with {', '.join(others)}")
         rows = [row for cache in caches for row in cache._forks()]
-        return BatchTurboQuantCache(rows, caches[0].model, caches[0].shared)
+        histories, first = [x for cache in caches for x in cache.histories], caches[0]
+        return BatchTurboQuantCache(rows, _one_model(caches), first.shared, first.lend, histories)
 
     def __repr__(self) -> str:
         return f"<TurboQuantCache of {self.offset} tokens, {self.nbytes} bytes>"
 
 
-class BatchTurboQuantCache(_LayerCache):
+class BatchTurboQuantCache(LayerCache):
     """One attention layer of sequences that come and go. Padding is never stored."""
 
     _ends: list[int] | None = None  # the lengths after the padded prompts under way
 
     @property
     def offset(self) -> mx.array:
-        return mx.array(self._lengths())
+        return mx.array(self.lengths())
 
     def prepare(self, *, lengths: Sequence[int], right_padding: object = None) -> None:
-        self._ends = [len(row) + n for row, n in zip(self.kv_caches, lengths, strict=True)]
+        self._ends = [held + n for held, n in zip(self.lengths(), lengths, strict=True)]
 
     def finalize(self) -> None:
         self._ends = None
@@ -209,28 +284,30 @@ class BatchTurboQuantCache(_LayerCache):
     def _may_repeat(self, count: int) -> bool:
         return self.shared and (count > 1 or self._ends is not None)
 
-    def _step(self, rows: list[tq.KVCache], q: mx.array, k: mx.array, v: mx.array) -> mx.array:
+    def _counts(self, rows: list[tq.KVCache], given: int) -> list[int]:
         if self._ends is None:
-            return super()._step(rows, q, k, v)
-        lacking = (end - len(row) for row, end in zip(rows, self._ends, strict=True))
-        counts = {i: min(count, q.shape[2]) for i, count in enumerate(lacking) if count}
-        qs, ks, vs = ([x[i, :, :count] for i, count in counts.items()] for x in (q, k, v))
-        mx.eval(qs, ks, vs)
-        output = np.zeros((*q.shape[:-1], v.shape[-1]), np.float32)
-        if counts:
-            out = [output[i, :, :count] for i, count in counts.items()]
-            tq.step_batch([rows[i] for i in counts], qs, ks, vs, out=out)
-        return mx.array(output).astype(q.dtype)
+            return super()._counts(rows, given)
+        return [min(end - len(row), given) for row, end in zip(rows, self._ends, strict=True)]
 
     def filter(self, batch_indices: Sequence[int]) -> None:
-        kept = [self.kv_caches[int(index)] for index in batch_indices]
-        self.kv_caches, self._last = kept, None
+        kept = list(map(int, batch_indices))
+        self.kv_caches, self._last = [self.kv_caches[row] for row in kept], None
+        self.histories = tuple(self.histories[row] for row in kept)
 
     def extend(self, other: BatchTurboQuantCache) -> None:
+        self.model = _one_model([self, other])
         self.kv_caches, self._last = self.kv_caches + other._forks(), None
+        self.histories += other.histories
 
     def extract(self, idx: int) -> TurboQuantCache:
-        return TurboQuantCache([self.kv_caches[idx].fork()], self.model, self.shared)
+        return self.copy_of(idx)
+
+
+def _one_model(caches: Sequence[LayerCache]) -> str:
+    fullest = max((cache.model for cache in caches), key=len)
+    if not all(is_same_fingerprint(cache.model, fullest) for cache in caches):
+        raise tq.CacheStateError("a batch cannot mix caches that were made with other weights")
+    return fullest
 
 
 # `load_prompt_cache` looks a class up by name, in its own module.

@@ -1,12 +1,15 @@
 """mlx-lm's own commands, run with the switch on for each model that they load."""
 
 import importlib
-import logging
 import sys
 from collections.abc import Sequence
+from contextlib import ExitStack
 from typing import Any
 from unittest.mock import patch
 
+import mlx_lm
+
+from ._routing import UnsupportedError
 from ._switch import Switch, enable
 
 # mlx-lm would silently ignore these on a cache that is not its own.
@@ -22,7 +25,12 @@ def run(command: str, program: str, flags: Sequence[str], options: dict[str, Any
     with patch.object(sys, "argv", [program, *flags]):
         if hasattr(module, "setup_arg_parser"):
             _check_flags(module.setup_arg_parser().parse_args())
-        with patch.multiple(module, **hooks(module, options)):
+        with ExitStack() as patched:
+            try:
+                patched.enter_context(patch.multiple(module, **hooks(module, options)))
+            except (AttributeError, ImportError) as error:
+                release = f"mlx-lm {mlx_lm.__version__}, whose {name} has changed"
+                raise UnsupportedError(f"{release} ({error})") from error
             module.main()
 
 
@@ -45,37 +53,32 @@ def _generate_hooks(module: Any, options: dict[str, Any]) -> dict[str, Any]:
     return {"generate": generate}
 
 
+def _loading_hooks(module: Any, options: dict[str, Any]) -> dict[str, Any]:
+    def enabling(stock_load: Any) -> Any:
+        def load(*arguments: Any, **keywords: Any) -> Any:
+            model, tokenizer = stock_load(*arguments, **keywords)
+            enable(model, tokenizer, **options)
+            return model, tokenizer
+
+        return load
+
+    names = ["load", "sharded_load"] if hasattr(module, "sharded_load") else ["load"]
+    return {name: enabling(getattr(module, name)) for name in names}
+
+
 def _cache_prompt_hooks(module: Any, options: dict[str, Any]) -> dict[str, Any]:
-    stock_load = module.load
-
-    def load(*arguments: Any, **keywords: Any) -> Any:
-        model, tokenizer = stock_load(*arguments, **keywords)
-        enable(model, tokenizer, **options)
-        return model, tokenizer
-
-    return {"load": load, "save_prompt_cache": Switch.save_prompt_cache}
+    return _loading_hooks(module, options) | {"save_prompt_cache": Switch.save_prompt_cache}
 
 
 def _serve_hooks(module: Any, options: dict[str, Any]) -> dict[str, Any]:
-    class ModelProvider(module.ModelProvider):  # type: ignore[misc]
-        def __init__(self, cli_args: Any) -> None:
-            _check_flags(cli_args)
-            super().__init__(cli_args)
+    from . import _server
 
-        def _load(self, *arguments: Any) -> None:
-            super()._load(*arguments)
-            try:
-                profile = enable(self.model, self.tokenizer, **options).profile
-            except Exception:
-                self.reset()  # or the next request would get the stock cache
-                raise
-            logging.info("The KV cache is compressed, by %s", profile)
-
-    return {"ModelProvider": ModelProvider}
+    return _server.hooks(options, _check_flags)
 
 
 _COMMANDS = {
     "generate": ("generate", _generate_hooks),
+    "chat": ("chat", _loading_hooks),
     "serve": ("server", _serve_hooks),
     "cache-prompt": ("cache_prompt", _cache_prompt_hooks),
 }

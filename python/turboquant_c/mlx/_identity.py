@@ -1,6 +1,7 @@
 """Which model a profile or a saved cache is for."""
 
 import hashlib
+import zlib
 
 import mlx.core as mx
 import mlx.nn as nn
@@ -13,11 +14,8 @@ from ._layers import config_of, name_of
 _SAMPLED = 4093  # values of each weight; a prime, so that they do not line up with its columns
 
 
-def identity(model: nn.Module) -> tq.ModelIdentity:
-    weights = dict(tree_flatten(model.parameters()))
-    adapters = {name: weight for name, weight in weights.items() if ".lora_" in name}
-    # An adapter's scale is no weight.
-    scales = [module.scale for module in model.modules() if "lora_a" in module]
+def identity(model: nn.Module, fingerprint: str) -> tq.ModelIdentity:
+    adapters = {name: x for name, x in tree_flatten(model.parameters()) if ".lora_" in name}
     modules = [module for layer in model.layers for module in layer.modules()]
     return tq.ModelIdentity.of(
         name_of(model),
@@ -26,13 +24,26 @@ def identity(model: nn.Module) -> tq.ModelIdentity:
             "mlx-lm": (x.weight for x in modules if "Norm" in type(x).__name__ and "weight" in x)
         },
         config=config_of(model),
-        adapters=_digest(adapters, scales) if adapters else "",
-        fingerprint=_digest(weights, (getattr(model, "args", None), scales)),
+        adapters=_digest(adapters, adapter_scales(model)) if adapters else "",
+        fingerprint=fingerprint,
     )
 
 
+def fingerprint(model: nn.Module) -> str:
+    """Of the settings and a sample, which is all that release 0.1 stored, and of every value."""
+    weights, checksum = dict(tree_flatten(model.parameters())), 0
+    for name in sorted(weights):
+        checksum = zlib.crc32(mx.contiguous(weights[name].reshape(-1)).view(mx.uint8), checksum)
+    settings = getattr(model, "args", None), adapter_scales(model)
+    return f"{_digest(weights, settings)}:{checksum:08x}"
+
+
+def adapter_scales(model: nn.Module) -> list[float]:
+    """They are no weights."""
+    return [module.scale for module in model.modules() if "lora_a" in module]
+
+
 def _digest(weights: dict[str, mx.array], settings: object) -> str:
-    """Training changes a matrix throughout, so a sample of each tells models apart."""
     samples = {name: x.flatten()[:: x.size // _SAMPLED + 1] for name, x in weights.items()}
     mx.eval(samples)
     digest = hashlib.sha256(repr(settings).encode())

@@ -10,7 +10,7 @@ import turboquant_c as tq
 
 from .._native.library import lib
 from .._profiles.finding import ProfileChoice
-from ._identity import identity
+from ._identity import fingerprint, identity
 from ._layers import LayerSpec, config_of, layer_specs, recording, stock_cache
 
 _WRITTEN_PASSAGES = 8
@@ -23,7 +23,7 @@ def measure_profile(model: nn.Module, tokenizer: Any = None) -> tq.Profile:
     An mlx-lm model does not know its tokenizer. Without one, the model first writes its own text.
     """
     specs = layer_specs(model)
-    return _measure(model, tokenizer, specs, _with_tokens(identity(model), model, tokenizer))
+    return _measure(model, tokenizer, specs, _identity(model, tokenizer, fingerprint(model)))
 
 
 def find_profile(
@@ -31,9 +31,9 @@ def find_profile(
     tokenizer: Any,
     choice: ProfileChoice,
     specs: dict[int, LayerSpec],
-    own: tq.ModelIdentity,
+    fingerprint: str,
 ) -> tq.Profile:
-    own = _with_tokens(own, model, tokenizer)
+    own = _identity(model, tokenizer, fingerprint)
     shapes = {layer: spec.shape for layer, spec in specs.items()}
     profile = tq.find_profile(choice, own, lambda: _measure(model, tokenizer, specs, own), shapes)
     # An engine may have reordered RoPE's channels, and the balances with them.
@@ -44,8 +44,9 @@ def find_profile(
     return profile
 
 
-def _with_tokens(own: tq.ModelIdentity, model: nn.Module, tokenizer: Any) -> tq.ModelIdentity:
+def _identity(model: nn.Module, tokenizer: Any, fingerprint: str) -> tq.ModelIdentity:
     """A text that the model writes follows from its weights, so it needs no mention."""
+    own = identity(model, fingerprint)
     if tokenizer is None:
         return own
     if isinstance(tokenizer, str) or not hasattr(tokenizer, "encode"):

@@ -5,25 +5,29 @@ import weakref
 from typing import Any
 
 import mlx.nn as nn
+import mlx_lm
 from mlx_lm.models import cache as stock
 
 import turboquant_c as tq
 
 from .._kv_cache.files import replacing
-from .._native.arguments import real
+from .._native.arguments import flag, real
 from .._profiles.finding import AUTO, ProfileChoice
+from .._profiles.identity import is_same_fingerprint
+from .._profiles.limit import LimitWatch
 from . import _routing
 from ._cache import TurboQuantCache
+from ._calls import watched
 from ._files import Sink
-from ._identity import identity
 from ._layers import cache_with, layer_specs, parts_of
 from ._measuring import find_profile
+from ._release import check_release
 
 _FIXED_WIDTH_OPTIONS = ("keys", "values", "condition_keys", "max_logit_error")
 _OPTIONS = (
     *_FIXED_WIDTH_OPTIONS,
     *("hot_window", "min_tokens", "sink_tokens", "window_dtype", "rotation", "seed"),
-    *("backend", "threads"),
+    *("backend", "threads", "lend"),
 )
 _on: "weakref.WeakSet[Switch]" = weakref.WeakSet()
 
@@ -38,32 +42,45 @@ class Switch:
         choice: ProfileChoice | None,
         options: dict[str, Any],
     ) -> None:
-        tq.KVCache(1, 64, **options)  # so that a mistake in the options does not wait for a profile
-        self._model, self._specs = model, layer_specs(model)
-        own = identity(model)
-        self._fingerprint = own.fingerprint
-        self.profile: tq.Profile | None = None
-        if choice is not None:
-            self.profile = find_profile(model, tokenizer, choice, self._specs, own)
+        self._options, self._lend = dict(options), options.get("lend")
+        if self._options.pop("lend", None) is not None:
+            flag(self._lend, "lend")
+        tq.KVCache(1, 64, **self._options)  # so that a mistake does not wait for a profile
+        self._model, self._tokenizer, self._choice = model, tokenizer, choice
         self._placement = options.get("backend"), options.get("threads")
-        self._empty = {
-            layer: tq.KVCache(
-                **{"window_dtype": spec.dtype} | spec.options | options,
-                profile=self.profile.layers[layer] if self.profile else None,
-            )
-            for layer, spec in self._specs.items()
-        }
+        self._fit_model()
         self.stock_make_cache = getattr(model, "make_cache", None)
         self._shadowed = vars(model).get("make_cache")  # not the class's, but the model's own
         model.make_cache = self.make_cache
         _on.add(self)
 
+    def _fit_model(self) -> None:
+        model, specs = self._model, layer_specs(self._model)
+        fingerprint, profile = self._present_fingerprint(), None
+        if self._choice is not None:
+            profile = find_profile(model, self._tokenizer, self._choice, specs, fingerprint)
+        self._empty = {
+            layer: tq.KVCache(
+                **{"window_dtype": spec.dtype} | spec.options | self._options,
+                profile=profile.layers[layer] if profile else None,
+            )
+            for layer, spec in specs.items()
+        }
+        self._specs, self._fingerprint = specs, fingerprint
+        self.profile: tq.Profile | None = profile
+        watched(model).limit = LimitWatch()
+
+    def _present_fingerprint(self) -> str:
+        return watched(self._model).weights.fingerprint(self._model)
+
     def make_cache(self) -> list[Any]:
-        """An empty prompt cache for the model."""
+        """An empty prompt cache for the model, as it is now."""
+        if self._present_fingerprint() != self._fingerprint:
+            self._fit_model()
 
         def replace(layer: int, _: object) -> TurboQuantCache:
-            row = self._empty[layer].fork()
-            return TurboQuantCache([row], self._fingerprint, self._specs[layer].shared)
+            row, shared = self._empty[layer].fork(), self._specs[layer].shared
+            return TurboQuantCache([row], self._fingerprint, shared, self._lend)
 
         return cache_with(self._model, replace)
 
@@ -73,6 +90,7 @@ class Switch:
         Caches that were made meanwhile keep working.
         """
         _on.discard(self)
+        watched(self._model).weights.forget()
         attributes = vars(self._model)
         while isinstance(top := _owner(attributes.get("make_cache")), Switch) and top not in _on:
             del attributes["make_cache"]
@@ -109,10 +127,12 @@ class Switch:
         layers = [part for _, part in parts_of(cache) if isinstance(part, TurboQuantCache)]
         if not layers:
             raise ValueError("the prompt cache is not compressed: make it with the switch on")
-        if any(layer.model != self._fingerprint for layer in layers):
+        own = self._present_fingerprint()
+        if not all(is_same_fingerprint(layer.model, own) for layer in layers):
             raise ValueError("the prompt cache is for a model with other weights or settings")
-        if any(self._placement):
-            for layer in layers:
+        for layer in layers:
+            layer.lend = self._lend
+            if any(self._placement):
                 saved = (row.to_bytes() for row in layer.kv_caches)
                 layer.kv_caches = [tq.KVCache.from_bytes(x, *self._placement) for x in saved]
 
@@ -138,7 +158,8 @@ def enable(
 
     Widths come from the model's own profile, at a size of `bits` if that is given, or from another
     `profile`. With `profile=None`, `keys=` or `values=`, they are fixed and widened by the guard.
-    The `options` are those of `KVCache` that the model does not decide.
+    The `options` are those of `KVCache` that the model does not decide, and `lend`: whether
+    prompts go to MLX's own attention, as by default they do on a GPU.
     """
     if unknown := [name for name in options if name not in _OPTIONS]:
         raise TypeError(f"unknown option {unknown[0]!r}; the options are {', '.join(_OPTIONS)}")
@@ -153,6 +174,7 @@ def enable(
     if len(chosen) > 1:
         raise ValueError(f"give {chosen[0]} or {chosen[1]}, not both: each decides the widths")
     try:
+        check_release(mlx_lm.__version__, Switch)
         return Switch(model, tokenizer, profile, options)
     except BaseException:
         _release_attention()
