@@ -1,4 +1,4 @@
-"""`turboquant-c plan`: KV memory by context length, or the longest context that fits a budget."""
+"""`turboquant-c plan`: KV memory by context length, or what fits in a budget."""
 
 import argparse
 from collections import Counter
@@ -31,7 +31,7 @@ class _Model:
 
 
 def add_parser(subparsers: Any) -> None:
-    summary = "tabulate KV memory by context length, or fit a context to a budget"
+    summary = "tabulate KV memory by context length, or find what fits in a budget"
     parser = subparsers.add_parser("plan", help=summary, description=summary)
     parser.add_argument("--model", help="a hub name, a folder or a config.json")
     shapes = parser.add_argument_group("in place of --model")
@@ -42,7 +42,9 @@ def add_parser(subparsers: Any) -> None:
     shapes.add_argument("--sliding-window", type=at_least(1))
     parser.add_argument("--context", type=at_least(1), nargs="+", help="tokens, such as 4096 64K")
     parser.add_argument(
-        "--budget", type=size_in_bytes, help="find the longest context that fits, such as in 2GiB"
+        "--budget",
+        type=size_in_bytes,
+        help="such as 2GiB: find the longest context and the most requests that fit",
     )
     parser.add_argument("--batch", type=at_least(1), default=1, help="sequences (default: 1)")
     parser.add_argument(
@@ -73,7 +75,7 @@ def run(arguments: argparse.Namespace) -> None:
     model = _from_model(arguments) if arguments.model else _from_shapes(arguments)
     by_profile = arguments.bits or arguments.profile
     formats = list(dict.fromkeys(arguments.format or (() if by_profile else _FORMATS)))
-    caches = _caches(arguments, model, formats)
+    caches = _caches(arguments, model, formats, arguments.min_tokens)
     contexts = [
         _at(tokens, arguments.batch, model, caches) for tokens in _contexts(arguments, model)
     ]
@@ -87,7 +89,9 @@ def run(arguments: argparse.Namespace) -> None:
     if arguments.budget is not None:
         stock = {"uncompressed": memory.uncompressed(model.layers, model.dtype)}
         fits = {name: _fit(arguments, model, sizer) for name, sizer in (stock | caches).items()}
-        report |= {"budget": arguments.budget, "longest": fits}
+        served = _caches(arguments, model, formats, arguments.min_tokens or 0)
+        requests = [_requests(row["tokens"], arguments.budget, model, served) for row in contexts]
+        report |= {"budget": arguments.budget, "longest": fits, "requests": requests}
 
     for layer, count in model.layers.items():
         print(_describe(layer, count))
@@ -101,6 +105,7 @@ def run(arguments: argparse.Namespace) -> None:
         _print_contexts(contexts)
     if arguments.budget is not None:
         _print_fits(fits, arguments.budget, model.limit)
+        _print_requests(requests)
     _print_notes(arguments, formats)
     write_json(arguments.output, report)
 
@@ -153,10 +158,12 @@ def _with_profile(model: _Model, profile: tq.Profile | None, bits: float | None)
     return replace(model, layers=layers, profile=profile.with_bits(bits) if bits else profile)
 
 
-def _caches(arguments: argparse.Namespace, model: _Model, formats: list[str]) -> dict[str, Sizer]:
+def _caches(
+    arguments: argparse.Namespace, model: _Model, formats: list[str], min_tokens: int | None
+) -> dict[str, Sizer]:
     options: dict[str, Any] = {"window_dtype": model.dtype}
-    if arguments.min_tokens is not None:
-        options["min_tokens"] = arguments.min_tokens
+    if min_tokens is not None:
+        options["min_tokens"] = min_tokens
     caches = {name: memory.in_format(model.layers, name, **options) for name in formats}
     if model.profile:
         caches["profile"] = memory.in_profile(model.profile, **options)
@@ -193,6 +200,19 @@ def _fit(arguments: argparse.Namespace, model: _Model, sizer: Sizer) -> dict[str
     }
 
 
+def _requests(tokens: int, budget: int, model: _Model, caches: dict[str, Sizer]) -> dict[str, Any]:
+    """How many fit. A cache has two counts: if the guard widens all keys, and if it widens none."""
+    in_16_bits = memory.plain_bytes(model.layers, "bfloat16", tokens)
+    return {
+        "tokens": tokens,
+        "bfloat16": budget // in_16_bits,
+        "fp8": 2 * budget // in_16_bits,
+        "cache": {
+            name: sorted(budget // x for x in sizer(tokens)) for name, sizer in caches.items()
+        },
+    }
+
+
 def _describe(layer: LayerShape, count: int) -> str:
     values = f", values of {layer.value_dim}" if layer.value_dim != layer.head_dim else ""
     window = f", sliding window {layer.sliding_window}" if layer.sliding_window else ""
@@ -210,8 +230,7 @@ def _print_contexts(contexts: list[dict[str, Any]]) -> None:
 def _cells(row: dict[str, Any]) -> list[str]:
     """One unit for the whole row, so that its columns compare at a glance."""
     unit, suffix = _unit(row["float16"])
-    tokens = str(row["tokens"]) if row["tokens"] % 1024 else f"{row['tokens'] >> 10}K"
-    cells = [tokens, f"{row['float16'] / unit:.2f} {suffix}"]
+    cells = [_length(row["tokens"]), f"{row['float16'] / unit:.2f} {suffix}"]
     for name, (least, most) in row["cache"].items():
         if name in row["plain"]:
             cells.append(f"{row['plain'][name] / unit:.2f} {suffix}")
@@ -236,8 +255,24 @@ def _print_fits(fits: dict[str, dict[str, int]], budget: int, limit: int | None)
     print()
 
 
+def _print_requests(requests: list[dict[str, Any]]) -> None:
+    def counts(least: int, most: int) -> str:
+        return f"{least:,}" if least == most else f"{least:,} to {most:,}"
+
+    header = ["requests of", "bfloat16", "FP8", *requests[0]["cache"]]
+    rows = [
+        [_length(row["tokens"]), f"{row['bfloat16']:,}", f"{row['fp8']:,}"]
+        + [counts(*each) for each in row["cache"].values()]
+        for row in requests
+    ]
+    print_table(header, rows, ">" * len(header))
+    print()
+
+
 def _print_notes(arguments: argparse.Namespace, formats: list[str]) -> None:
     print("A cache's figure is its peak on the way to that length, with its exact window.")
+    if arguments.budget is not None and not arguments.min_tokens:
+        print("Requests are compressed from the start, as in a server, whose blocks add a little.")
     if formats and (arguments.budget is None or arguments.context):
         print("plain: blocks alone. cache: if the guard widens no keys (and if it widens all).")
     if formats:
@@ -245,6 +280,10 @@ def _print_notes(arguments: argparse.Namespace, formats: list[str]) -> None:
     if arguments.bits and not arguments.profile:
         print("The model may need more bits than that to be safe: --profile auto finds out.")
     print("Left out: weights, activations, recurrent state, images and drafted tokens.")
+
+
+def _length(tokens: int) -> str:
+    return str(tokens) if tokens % 1024 else f"{tokens >> 10}K"
 
 
 def _unit(size: int) -> tuple[int, str]:
