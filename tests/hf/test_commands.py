@@ -136,6 +136,10 @@ def test_eval(command, tmp_path):
     assert list(guarded["widened_layers"]) == ["0", "1"]
     assert "the guard widened key pages in layers 0 (" in out
     assert "nothing was compressed" in out
+    assert "Simulated, with the bytes that the real cache would hold: q4_0." in out
+    assert "The model cannot do pairs even uncompressed" in out  # its weights are random
+    assert wide["pairs"]["answers"]["asked"] == 4
+    assert f"{plain['recall']['kl']['worst']:.4f}" in out
     assert "Long-range recall" in (tmp_path / "eval.svg").read_text()
 
 
@@ -196,6 +200,8 @@ def test_bench_run_has_its_own_peak_memory(command):
         ("eval --model MODEL --setting auto,plain", "a profile takes none of"),
         ("eval --model MODEL --setting absent.tqp", "a file that exists"),
         ("eval --model MODEL --context 64 --task facts", "no room for a question"),
+        ("eval --model MODEL --context 64 --task text chains", "question on chains"),
+        ("eval --model MODEL --setting fp8,hot_window=8", "takes only ,window"),
         ("profile --model MODEL --bits nan", "not a number above 0"),
         ("profile --model MODEL --output absent/my.tqp", "absent/my.tqp: No such file"),
         ("profile --model MODEL --plot widths.doc", ".png"),

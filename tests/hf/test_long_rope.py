@@ -102,8 +102,8 @@ def test_dynamic_scaling_in_chunks_and_after_a_prefix():
 
 def test_eval_compares_like_with_like():
     model = build("phi3", **SHAPES | MODELS["phi3"])
-    samples = cut_samples(tokens(LIMIT + 8)[0].tolist(), [], LIMIT + 8)
-    assert len(samples[0].prefix) < LIMIT
+    samples = cut_samples(tokens(LIMIT + 8)[0].tolist(), [], LIMIT + 8, ["text"], encode=None)
+    assert len(samples[0].prompt) < LIMIT
     (exact,) = evaluate(
         TorchRunner(model), samples, [Setting.parse("tq3")]
     )  # too short to seal a page

@@ -93,7 +93,7 @@ def test_eval_draws_a_curve_by_default(command):
     assert len(curve) >= 3
     assert curve[0]["recall"]["kl"]["mean"] > curve[-1]["recall"]["kl"]["mean"]
     drawing = Path("eval.svg").read_text()
-    assert all(label in drawing for label in ("bits a value", "profile", "q4_0", "q8_0"))
+    assert all(label in drawing for label in ("KiB held", "profile", "q4_0, simulated", "q8_0"))
 
 
 def test_the_control_shows_the_noise_of_bfloat16(command):
@@ -205,6 +205,18 @@ def test_a_budget_is_shared_by_the_batch_and_ends_at_the_models_limit(command):
     assert 16384 < one["tokens"] < one["tokens_if_none_widen"]  # float16 has room for 16K
     assert longest(f"{shapes} --budget 1KiB")["tokens"] == 0
     assert longest("--model MODEL --budget 1GiB")["tokens"] == 2048
+
+
+def test_the_requests_that_fit(command, saved, folder):
+    line = "plan --profile my.tqp --dtype float32 --budget 8MiB --context 1K --output plan.json"
+    status, out, _ = command(line)
+    (row,) = read_json("plan.json")["requests"]
+    assert (status, row["bfloat16"], row["fp8"]) == (0, 16, 32)  # 256 values a token
+    count, most = row["cache"]["profile"]
+    assert re.search(rf"1K +16 +32 +{most}\n", out)
+    model, options = AutoModelForCausalLM.from_pretrained(folder), {"profile": "my.tqp"}
+    assert reaches(model, 1024, max_bytes=(8 << 20) // count, min_tokens=0, **options)
+    assert not reaches(model, 1024, max_bytes=(8 << 20) // (count + 1), min_tokens=0, **options)
 
 
 @pytest.mark.parametrize("tolerance", [1e-5, 1e-3, 1e-1])

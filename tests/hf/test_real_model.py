@@ -55,7 +55,9 @@ def test_the_switch_finds_its_own_tokenizer_and_recalls_through_a_profile(model)
 
 
 def test_default_setting_is_safe_and_plain_blocks_are_not(model):
-    samples = cut_samples(SOURCE.tokenizer().encode(default_text(), 768), [], 768)
+    tokenizer, tasks = SOURCE.tokenizer(), ["text", "recall"]
+    prose = tokenizer.encode(default_text(), 768)
+    samples = cut_samples(prose, [], 768, tasks, tokenizer.encode_all)
     settings = [Setting.parse("tq3,min_tokens=0"), Setting.parse("tq3,plain")]
     default, plain = evaluate(TorchRunner(model), samples, settings)
     assert (default.verdict, plain.verdict) == ("safe", "unsafe")

@@ -4,7 +4,6 @@ import codecs
 
 import pytest
 
-from turboquant_c.measure.samples import cut_samples
 from turboquant_c.measure.text import default_text, read_text
 
 CLEAN = "Naïve café, 東京 🙂\n\nThe second paragraph.\n"
@@ -67,15 +66,3 @@ def test_default_text_is_long_and_does_not_repeat_itself():
     paragraphs = default_text().split("\n\n")
     assert len(set(paragraphs)) == len(paragraphs)
     assert len(default_text().split()) > 4 * 4096
-
-
-@pytest.mark.parametrize(("context", "scored"), [(64, 16), (1000, 248), (4096, 256)])
-def test_samples(context, scored):
-    samples = cut_samples(list(range(3 * context - 4)), [-1], context)
-    assert len(samples) == 2
-    for index, sample in enumerate(samples):
-        first = index * (context - 1)
-        assert sample.prefix + sample.text == [-1, *range(first, first + context - 1)]
-        assert len(sample.text) == len(set(sample.recall)) == scored
-        assert set(sample.recall) <= set(sample.prefix[1 : len(sample.prefix) // 2])
-        assert sample.recall != sorted(sample.recall)

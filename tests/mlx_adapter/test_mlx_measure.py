@@ -35,7 +35,7 @@ def test_eval_agrees_with_transformers(command):
     profile = str(command("profile", "--bits", "3"))
     assert 2.5 < tq.Profile.load(profile).bits_per_value <= 3
     flags = ["--context", "640", "--samples", "1", "--min-tokens", "0", "--task", "text", "recall"]
-    flags += ["--setting", f"{profile},hot_window=16", "tq2,hot_window=16", "q4_0"]
+    flags += ["--setting", f"{profile},hot_window=16", "tq2,hot_window=16", "q4_0,window"]
     ours, theirs = (
         json.loads(command("eval", *flags, engine=engine).read_text())
         for engine in ("mlx", "transformers")

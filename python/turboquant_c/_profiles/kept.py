@@ -26,16 +26,18 @@ if hasattr(os, "register_at_fork"):  # a child has none of the threads that hold
     os.register_at_fork(after_in_child=_turns.clear)
 
 
-def kept_path(model: ModelIdentity) -> Path:
-    """Another release or text might measure otherwise, so each has files of its own."""
+def cache_folder() -> Path:
     import platformdirs
 
+    given = os.environ.get("TURBOQUANT_CACHE")
+    return Path(given or platformdirs.user_cache_dir("turboquant-c", appauthor=False))
+
+
+def kept_path(model: ModelIdentity) -> Path:
+    """Another release or text might measure otherwise, so each has files of its own."""
     known = replace(model, name="") if model.fingerprint else model
     key = digest_of((VERSION, text(lib.tq_profile_text()), astuple(known)))
-    folder = os.environ.get("TURBOQUANT_CACHE") or platformdirs.user_cache_dir(
-        "turboquant-c", appauthor=False
-    )
-    return Path(folder, "profiles", f"{key}.tqp")
+    return cache_folder() / "profiles" / f"{key}.tqp"
 
 
 def kept_or_measured(model: ModelIdentity, measure: Callable[[], Profile]) -> Profile:

@@ -11,9 +11,13 @@ import turboquant_c as tq
 
 from .._extras import needs_extra
 from .._native.library import lib
+from .._profiles.kept import cache_folder
+from ..measure import samples as sampling
 from ..measure.engines import Runner, check_context
-from ..measure.samples import KL_LIMITS, MIN_CONTEXT, TASKS, Sample, cut_samples, scored_tokens
-from ..measure.settings import CONTROL, Setting, sizes_around, with_profiles
+from ..measure.kept import KeptPasses
+from ..measure.rivals import RIVALS
+from ..measure.samples import CHUNK, MIN_CONTEXT, TASKS, Sample
+from ..measure.settings import Setting, sizes_around, with_profiles
 from ..measure.text import default_text, read_text
 from .options import (
     SETTING_HELP,
@@ -24,11 +28,8 @@ from .options import (
     model_source,
     write_json,
 )
-from .table import print_table
 
 if TYPE_CHECKING:
-    from ..measure.quality import Result
-    from ..measure.scores import Estimate
     from ..measure.tokenizer import Tokenizer
 
 _SETTINGS = ("tq3", "tq4", "q4_0", "auto")
@@ -55,7 +56,8 @@ def add_parser(subparsers: Any) -> None:
         "--setting",
         nargs="+",
         action="extend",
-        help=f"{SETTING_HELP}; tq3,plain for bare blocks; or llama.cpp's q4_0 or q8_0, simulated "
+        help=f"{SETTING_HELP}; tq3,plain for bare blocks; or a simulated rival, to which ,window "
+        f"gives our exact window: {', '.join(RIVALS)} "
         f"(default: {' '.join(_SETTINGS)}; with --plot, also q8_0 and three sizes in bits)",
     )
     parser.add_argument("--task", nargs="+", action="extend", choices=TASKS, help="default: all")
@@ -70,9 +72,20 @@ def add_parser(subparsers: Any) -> None:
         help=f"where compression starts (default: the cache's, or {_EARLY_MIN_TOKENS} if the "
         "context is too short for that)",
     )
+    parser.add_argument(
+        "--prefill-chunk",
+        type=at_least(1),
+        default=CHUNK,
+        help=f"prompt tokens that are read at a time (default: {CHUNK})",
+    )
+    parser.add_argument(
+        "--no-keep",
+        action="store_true",
+        help="neither keep finished passes in the cache folder, nor use those that are there",
+    )
     parser.add_argument("--output", type=Path, help="also write JSON to this file")
     parser.add_argument(
-        "--plot", type=Path, help="draw KL against bits a value: .png, .svg or .pdf"
+        "--plot", type=Path, help="draw KL against the bytes held: .png, .svg or .pdf"
     )
     parser.set_defaults(run=run)
 
@@ -85,13 +98,20 @@ def run(arguments: argparse.Namespace) -> None:
     source = model_source(arguments)
     with needs_extra("hf"):
         from ..measure.quality import evaluate
+        from .eval_report import print_report
 
     limit = source.context_limit() or _CONTEXT
     context = arguments.context or min(_CONTEXT, limit)
     check_context(source, context)
     if not arguments.setting and limit < lib.TQ_MIN_MEASURING_TOKENS:
         settings = [each for each in settings if each.profile is None]
-    samples = _samples(arguments, source.tokenizer(), text, context)
+    tasks = [task for task in TASKS if task in (arguments.task or TASKS)]
+    samples = _samples(arguments, source.tokenizer(), text, context, tasks)
+    left_out = [task for task in tasks if not any(task in each.tasks for each in samples)]
+    if left_out and (arguments.task or left_out == tasks):
+        raise ValueError(
+            f"a context of {context} tokens has no room for a question on {', '.join(left_out)}"
+        )
     min_tokens = _min_tokens(arguments.min_tokens, context)
     runner = source.runner()
     settings = [x.with_defaults(min_tokens=min_tokens) for x in _rows(arguments, runner, settings)]
@@ -99,10 +119,9 @@ def run(arguments: argparse.Namespace) -> None:
 
     title = f"{source.name} in {runner.dtype}, {len(samples)} x {context} tokens"
     print(f"{title}, min_tokens={min_tokens}\n", flush=True)
-    results = evaluate(runner, samples, control + settings, arguments.task or TASKS)
-    _print_scores(results)
-    _print_verdicts(results)
-    _print_remarks(results, runner.dtype)
+    kept = KeptPasses(None if arguments.no_keep else cache_folder() / "eval")
+    results = evaluate(runner, samples, control + settings, arguments.prefill_chunk, kept)
+    print_report(results, runner.dtype, left_out)
     report = {
         "model": source.name,
         "engine": arguments.engine,
@@ -130,16 +149,20 @@ def _rows(arguments: argparse.Namespace, runner: Runner, settings: list[Setting]
 
 
 def _samples(
-    arguments: argparse.Namespace, tokenizer: Tokenizer, text: str, context: int
+    arguments: argparse.Namespace, tokenizer: Tokenizer, text: str, context: int, tasks: list[str]
 ) -> list[Sample]:
-    length, required = context - len(tokenizer.start), arguments.samples or 1
+    length, required = (
+        sampling.prose_tokens(tokenizer.start, context, tasks),
+        arguments.samples or 1,
+    )
     tokens = tokenizer.encode(text, length * (arguments.samples or _SAMPLES))
     if len(tokens) < length * required:
         raise ValueError(
             f"{arguments.text or 'the default text'} is too short: it has {len(tokens)} tokens, "
             f"not {required} x {length}; lower --context or --samples, or give a longer --text"
         )
-    return cut_samples(tokens, tokenizer.start, context, tokenizer.encode_all)
+    samples = sampling.cut_samples(tokens, tokenizer.start, context, tasks, tokenizer.encode_all)
+    return [sample for sample in samples if sample.tasks]
 
 
 def _min_tokens(given: int | None, context: int) -> int:
@@ -147,67 +170,5 @@ def _min_tokens(given: int | None, context: int) -> int:
     if given is not None:
         return given
     default: int = tq.KVCache(kv_heads=1, head_dim=64).options["min_tokens"]
-    prefix = context - scored_tokens(context)
+    prefix = context - sampling.scored_tokens(context)
     return default if default <= prefix else min(_EARLY_MIN_TOKENS, prefix)
-
-
-def _print_scores(results: list[Result]) -> None:
-    for task, first in results[0].scores.items():
-        scores = {result.setting: result.scores[task] for result in results}
-        perplexity = first.baseline_perplexity
-        rows = [
-            (
-                setting,
-                _with_error(score.kl, ".4f"),
-                _with_error(score.perplexity_change, ".2%", sign="+"),
-                _with_error(score.top_token_agreement, ".1%"),
-            )
-            for setting, score in scores.items()
-        ]
-        header = task, "KL divergence", f"perplexity, from {perplexity:.2f}", "same top token"
-        print_table(header, rows, "<>>>")
-        print()
-
-
-def _with_error(estimate: Estimate, style: str, sign: str = "") -> str:
-    error = "" if estimate.standard_error is None else f" +/- {estimate.standard_error:{style}}"
-    return f"{estimate.mean:{sign}{style}}{error}"
-
-
-def _print_verdicts(results: list[Result]) -> None:
-    rows = [
-        (
-            result.setting,
-            *("-" if x is None else f"{x:.2f}" for x in (result.bits_per_value, result.key_bits)),
-            f"{result.bytes_per_token:,.0f}",
-            f"{result.ratio_to_float16:.2f}x",
-            "" if result.verdict == CONTROL else result.verdict,
-        )
-        for result in results
-    ]
-    header = "setting", "bits a value", "key bits", "bytes a token", "fp16 / this", "verdict"
-    print_table(header, rows, "<>>>><")
-    limits = ", ".join(f"{KL_LIMITS[task]} on {task}" for task in results[0].scores)
-    beyond = ", beyond the control's" if results[0].verdict == CONTROL else ""
-    print(f"\nsafe: KL at most {limits}{beyond}.")
-    if any(result.verdict == "borderline" for result in results):
-        print("borderline: within two standard errors of a limit; add --samples.")
-    print("Bits are those of sealed pages, with means and scales. Bytes are all that is held.")
-
-
-def _print_remarks(results: list[Result], dtype: str) -> None:
-    for result in results:
-        name = result.setting
-        if result.verdict == CONTROL:
-            print(f"{name}: nothing is compressed, so this is the noise of rounding in {dtype}.")
-            if any(score.kl.mean > KL_LIMITS[task] for task, score in result.scores.items()):
-                print(f"{name}: that alone is beyond a limit; --dtype float32 shows more.")
-        if result.verdict == "untested":
-            print(f"{name}: nothing was compressed; raise --context or lower --min-tokens.")
-        if result.widened_layers:
-            shares = (f"{layer} ({share:.1%})" for layer, share in result.widened_layers.items())
-            print(f"{name}: the guard widened key pages in layers {', '.join(shares)}.")
-        if result.pages_over_limit:
-            print(f"{name}: {result.pages_over_limit:.2%} of pages may err beyond the limit.")
-    if dtype == "float32":
-        print("The window is in float32, like the model; window_dtype=float16 halves that part.")

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import time
-from collections.abc import Mapping, Sequence
+from collections.abc import Mapping
 from contextlib import AbstractContextManager
 from typing import TYPE_CHECKING, Any, Protocol
 
@@ -18,7 +18,7 @@ if TYPE_CHECKING:
     from .settings import Setting
     from .tokenizer import Tokenizer
 
-LogProbabilities = npt.NDArray[np.float32]  # [tokens, vocabulary]
+LogProbabilities = npt.NDArray[np.float32]  # the last axis is the vocabulary
 Cache = Any  # the engine's own kind
 
 
@@ -46,6 +46,9 @@ class Runner(Protocol):
     @property
     def threads(self) -> int: ...
 
+    def identity(self) -> str:
+        """It differs if the predictions might: with the weights, the dtype, device or engine."""
+
     def layers(self) -> Mapping[LayerShape, int]:
         """Counts the layers that keep keys and values of their own."""
 
@@ -65,13 +68,8 @@ class Runner(Protocol):
     def reaching(self, tokens: int) -> AbstractContextManager[None]:
         """Within it, a model whose RoPE depends on the length acts as at this one."""
 
-    def predict(
-        self, cache: Cache, prefix: list[int], continuations: Sequence[list[int]]
-    ) -> list[LogProbabilities]:
-        """What the model expects in each place of each continuation of the prefix.
-
-        `cache` ends up holding the prefix and the last continuation.
-        """
+    def predict(self, cache: Cache, tokens: list[int], places: list[int]) -> list[LogProbabilities]:
+        """Reads the tokens in one step. Gives what the model expects after each of those places."""
 
     def generate(
         self, cache: Cache, prompt: list[int], new_tokens: int, chunk: int | None, watch: Stopwatch

@@ -1,8 +1,8 @@
 """An mlx-lm model as an `engines.Source` and an `engines.Runner`."""
 
-import copy
+import importlib.metadata
 from collections import Counter
-from collections.abc import Mapping, Sequence
+from collections.abc import Mapping
 from contextlib import AbstractContextManager, nullcontext
 from dataclasses import dataclass
 from typing import Any
@@ -23,11 +23,11 @@ from ..mlx._measuring import find_profile
 from . import checkpoints
 from .engines import Cache, LogProbabilities, Stopwatch
 from .memory import LayerShape
-from .rounding import rounded
+from .rivals import Rival, SimulatedLayer
+from .rounding import Rows
 from .settings import Setting
 from .tokenizer import Tokenizer
 
-_PREFILL_CHUNK = 2048
 # Where MLX runs the model, and our back end.
 _DEVICES = {"cpu": (mx.cpu, None), "gpu": (mx.gpu, None), "metal": (mx.gpu, "metal")}
 
@@ -80,6 +80,10 @@ class MLXRunner:
         self.dtype = str(next(iter(self._specs.values())).dtype).removeprefix("mlx.core.")
         self.threads = get_context(**placement).threads
 
+    def identity(self) -> str:
+        engine = map(importlib.metadata.version, ("mlx", "mlx-lm"))
+        return repr((identity(self._model).fingerprint, self.dtype, default_device(), *engine))
+
     def layers(self) -> Mapping[LayerShape, int]:
         specs = self._specs.values()
         return Counter(LayerShape(*spec.shape, spec.options["sliding_window"]) for spec in specs)
@@ -91,13 +95,21 @@ class MLXRunner:
     def new_cache(self, setting: Setting | None) -> Cache:
         if setting is None:
             return stock_cache(self._model)
-        if setting.options is None:
-            return cache_with(self._model, lambda _, cache: _simulating(cache, setting.name))
+        if setting.rival:
+            return self._simulated_cache(setting.rival)
         if setting.name not in self._switches:
-            options = {"profile": None} | setting.options | self._placement
+            options = {"profile": None} | (setting.options or {}) | self._placement
             with mlx.enable(self._model, **options) as switch:
                 self._switches[setting.name] = switch
         return self._switches[setting.name].make_cache()
+
+    def _simulated_cache(self, rival: Rival) -> Cache:
+        stock = stock_cache(self._model)
+        is_hybrid = any(not hasattr(part, "update_and_fetch") for _, part in parts_of(stock))
+        depth = len(self._model.layers)
+        return cache_with(
+            self._model, lambda at, cache: _simulating(cache, rival.layer(at, depth, is_hybrid))
+        )
 
     def kv_caches(self, cache: Cache) -> Mapping[int, tq.KVCache]:
         parts = parts_of(cache)
@@ -115,22 +127,16 @@ class MLXRunner:
     def reaching(self, tokens: int) -> AbstractContextManager[None]:
         return nullcontext()  # mlx-lm fixes LongRoPE's frequencies when it loads a model
 
-    def predict(
-        self, cache: Cache, prefix: list[int], continuations: Sequence[list[int]]
-    ) -> list[LogProbabilities]:
-        for start in range(0, len(prefix) - 1, _PREFILL_CHUNK):  # whose logits are never computed
-            self._model(mx.array([prefix[:-1][start : start + _PREFILL_CHUNK]]), cache=cache)
-            mx.eval([layer.state for layer in cache])
-        predictions = []
+    def predict(self, cache: Cache, tokens: list[int], places: list[int]) -> list[LogProbabilities]:
         for _, part in parts_of(cache):
-            if isinstance(part, mlx.TurboQuantCache):
-                part.lend = False  # so that each token sees what it would in decoding
-        for count, tokens in enumerate(continuations, 1):
-            branch = cache if count == len(continuations) else copy.deepcopy(cache)
-            logits = self._model(mx.array([prefix[-1:] + tokens]), cache=branch)[0, :-1]
-            logits = logits.astype(mx.float32)
-            predictions.append(np.array(logits - mx.logsumexp(logits, axis=1, keepdims=True)))
-        return predictions
+            if places and isinstance(part, mlx.TurboQuantCache):
+                part.lend = False  # so that each scored token sees what it would in decoding
+        logits = self._model(mx.array([tokens]), cache=cache)[0]
+        mx.eval([layer.state for layer in cache])
+        if not places:
+            return []  # and the logits are never computed
+        logits = logits[mx.array(places)].astype(mx.float32)
+        return list(np.array(logits - mx.logsumexp(logits, axis=1, keepdims=True)))
 
     def generate(
         self, cache: Cache, prompt: list[int], new_tokens: int, chunk: int | None, watch: Stopwatch
@@ -151,14 +157,26 @@ class MLXRunner:
         return output
 
 
-def _simulating(cache: Any, format: str) -> Any:
-    """A stock cache that rounds each row as it arrives."""
+def _simulating(cache: Any, layer: SimulatedLayer) -> Any:
+    """Turns a stock cache into a rival's."""
 
     class Simulated(type(cache)):  # type: ignore[misc]
+        @property
+        def nbytes(self) -> int:
+            return int(self.simulated.nbytes)
+
         def update_and_fetch(self, keys: mx.array, values: mx.array) -> Any:
             k, v = (np.asarray(x.astype(mx.float32)) for x in (keys, values))
-            rows = rounded(k, v, format)
-            return super().update_and_fetch(*(mx.array(x).astype(keys.dtype) for x in rows))
+            window = getattr(self, "max_size", None)
+            stored, exact = self.simulated.step(k, v, keys.itemsize, window)
+            held = super().update_and_fetch(*(mx.array(x).astype(keys.dtype) for x in stored))
+            return tuple(map(_ending_in, held, exact))
 
-    cache.__class__ = Simulated
+    cache.__class__, cache.simulated = Simulated, layer
     return cache
+
+
+def _ending_in(held: mx.array, newest: Rows) -> mx.array:
+    if not (count := min(newest.shape[2], held.shape[2])):
+        return held
+    return mx.concatenate([held[:, :, :-count], mx.array(newest[:, :, -count:], held.dtype)], 2)

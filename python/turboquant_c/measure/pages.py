@@ -1,7 +1,8 @@
 """What caches have sealed: how wide, and how much of it errs beyond the limit."""
 
 from collections import Counter
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
 from typing import Any
 
 import turboquant_c as tq
@@ -35,46 +36,63 @@ def _code_bits(width: str) -> int:
     return tq.format_info(width).bits if width in BLOCK_FORMATS else _EXACT_BITS
 
 
+@dataclass(frozen=True)
+class SealedHead:
+    layer: int
+    slides: bool  # whether the layer has a sliding window
+    key_pages: dict[str, int]  # by format
+    pages_over_limit: int
+    nbytes: int
+    values: int
+
+
+def sealed_heads(layers: Mapping[int, tq.KVCache]) -> list[SealedHead]:
+    return [
+        _sealed_head(index, head, cache.options)
+        for index, cache in layers.items()
+        for head in cache.report()
+    ]
+
+
+def _sealed_head(layer: int, head: tq.HeadReport, options: Mapping[str, Any]) -> SealedHead:
+    sides = Counter(head.key_pages).elements(), Counter(head.value_pages).elements()
+    # Any pairing has the same sum.
+    sizes = [_stored_bytes(keys, values, options) for keys, values in zip(*sides, strict=True)]
+    return SealedHead(
+        layer,
+        slides=bool(options["sliding_window"]),
+        key_pages=dict(head.key_pages),
+        pages_over_limit=head.pages_over_limit,
+        nbytes=sum(sizes),
+        values=len(sizes) * PAGE_TOKENS * (options["head_dim"] + options["value_dim"]),
+    )
+
+
 class SealedPages:
-    """A tally over any number of a model's caches."""
+    """A tally over the heads of any number of a model's caches."""
 
-    def __init__(self) -> None:
+    def __init__(self, heads: Sequence[SealedHead]) -> None:
+        self._heads = [head for head in heads if head.values]
         self._keys: dict[int, Counter[str]] = {}  # by layer
-        self._over_limit = 0
-        # Both by whether the layer has a sliding window.
-        self._bytes: Counter[bool] = Counter()
-        self._values: Counter[bool] = Counter()
-
-    def add(self, layers: Mapping[int, tq.KVCache]) -> None:
-        for index, cache in layers.items():
-            options = cache.options
-            for head in cache.report():
-                self._keys.setdefault(index, Counter()).update(head.key_pages)
-                self._over_limit += head.pages_over_limit
-                self._add_sizes(head, options)
-
-    def _add_sizes(self, head: tq.HeadReport, options: Mapping[str, Any]) -> None:
-        slides = bool(options["sliding_window"])
-        sides = Counter(head.key_pages).elements(), Counter(head.value_pages).elements()
-        for keys, values in zip(*sides, strict=True):  # any pairing has the same sum
-            self._bytes[slides] += _stored_bytes(keys, values, options)
-            self._values[slides] += PAGE_TOKENS * (options["head_dim"] + options["value_dim"])
+        for head in self._heads:
+            self._keys.setdefault(head.layer, Counter()).update(head.key_pages)
+        self._all_keys: Counter[str] = sum(self._keys.values(), Counter())
 
     @property
     def bits_per_value(self) -> float | None:
         """As `Profile.bits_per_value`: sliding layers count only if there are no others."""
-        slides = not self._values[False]
-        return 8 * self._bytes[slides] / self._values[slides] if self._values else None
+        heads = [head for head in self._heads if not head.slides] or self._heads
+        return 8 * sum(x.nbytes for x in heads) / sum(x.values for x in heads) if heads else None
 
     @property
     def key_bits(self) -> float | None:
         """The mean width of a key's codes."""
-        pages = self._all_keys()
+        pages = self._all_keys
         return sum(map(_code_bits, pages.elements())) / pages.total() if pages else None
 
     @property
     def share_over_limit(self) -> float:
-        return self._over_limit / max(self._all_keys().total(), 1)
+        return sum(head.pages_over_limit for head in self._heads) / max(self._all_keys.total(), 1)
 
     def widened_layers(self, asked: str) -> dict[int, float]:
         """The share of each layer's key pages that are in another format than was `asked` for."""
@@ -83,6 +101,3 @@ class SealedPages:
             for index, pages in self._keys.items()
             if pages[asked] < pages.total()
         }
-
-    def _all_keys(self) -> Counter[str]:
-        return sum(self._keys.values(), Counter())

@@ -1,5 +1,6 @@
 """Figures: quality against size, and a profile's widths."""
 
+import math
 from collections.abc import Sequence
 from pathlib import Path
 
@@ -18,7 +19,14 @@ from .samples import KL_LIMITS
 from .settings import CONTROL
 from .widths import WIDTHS
 
-_TITLES = {"text": "Ordinary text", "recall": "Long-range recall", "facts": "Questions on facts"}
+_TITLES = {
+    "text": "Ordinary text",
+    "recall": "Long-range recall",
+    "facts": "Questions on facts",
+    "pairs": "Look-ups among pairs",
+    "chains": "Chains of variables",
+}
+_COLUMNS = 3
 _MARKERS = "osD^vP*X"
 _SMALLEST_KL = 1e-6  # the axis is logarithmic
 
@@ -30,12 +38,16 @@ def check_file_type(path: Path) -> None:
 
 def draw_quality(results: Sequence[Result], title: str, path: Path) -> None:
     tasks = list(results[0].scores)
-    figure = Figure(figsize=(2 + 3 * len(tasks), 3.8), layout="constrained")
+    rows = math.ceil(len(tasks) / _COLUMNS)
+    columns = math.ceil(len(tasks) / rows)
+    figure = Figure(figsize=(3 + 3 * columns, 0.8 + 3 * rows), layout="constrained")
     figure.suptitle(title, parse_math=False)
-    (panels,) = figure.subplots(1, len(tasks), sharey=True, squeeze=False)
-    for panel, task in zip(panels, tasks, strict=True):
+    panels = figure.subplots(rows, columns, sharey=True, squeeze=False).ravel()
+    for panel, task in zip(panels, tasks, strict=False):
         _draw_task(panel, task, results)
-    panels[0].set_ylabel("KL divergence, nats a token")
+    for panel in panels[len(tasks) :]:
+        panel.remove()
+    figure.supylabel("KL divergence, nats a token", size="medium")
     figure.legend(*panels[0].get_legend_handles_labels(), loc="outside right center", frameon=False)
     figure.savefig(path, dpi=110)
 
@@ -44,7 +56,7 @@ def _draw_task(panel: Axes, task: str, results: Sequence[Result]) -> None:
     for index, (label, points) in enumerate(_curves(results).items()):
         kls = [point.scores[task].kl for point in points]
         panel.errorbar(
-            [point.bits_per_value or 0 for point in points],
+            [point.bytes_per_token / 1024 for point in points],
             [max(kl.mean, _SMALLEST_KL) for kl in kls],
             yerr=[kl.standard_error or 0 for kl in kls],
             marker=_MARKERS[index % len(_MARKERS)],
@@ -57,7 +69,7 @@ def _draw_task(panel: Axes, task: str, results: Sequence[Result]) -> None:
         panel.axhline(noise, color="grey", linestyle=":", linewidth=1, label=CONTROL)
     limit = noise + KL_LIMITS[task]
     panel.axhline(limit, color="grey", linestyle="--", linewidth=1, label="limit of safe")
-    panel.set(title=_TITLES[task], xlabel="bits a value", yscale="log")
+    panel.set(title=_TITLES[task], xlabel="KiB held a token", yscale="log")
     panel.grid(alpha=0.25)
 
 
@@ -68,9 +80,10 @@ def _curves(results: Sequence[Result]) -> dict[str, list[Result]]:
         profile = (result.options or {}).get("profile")
         is_own = profile == "auto" or isinstance(profile, float)
         label = "".join(("profile", *result.setting.partition(",")[1:]))
-        curves.setdefault(label if is_own else result.setting, []).append(result)
+        other = result.setting + ", simulated" * result.simulated
+        curves.setdefault(label if is_own else other, []).append(result)
     return {
-        label: sorted(points, key=lambda point: point.bits_per_value or 0)
+        label: sorted(points, key=lambda point: point.bytes_per_token)
         for label, points in curves.items()
     }
 

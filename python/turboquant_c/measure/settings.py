@@ -12,10 +12,9 @@ import turboquant_c as tq
 
 from .._native.formats import FORMATS
 from .._profiles.finding import AUTO, ProfileChoice, is_measured
+from .rivals import RIVALS, Rival
 
 CONTROL = "control"
-# llama.cpp's formats: the bits of a code, and of a value with its share of a block's scale.
-SIMULATED = {"q4_0": (4, 4.5), "q8_0": (8, 8.5)}
 # Every token in blocks as soon as its page is full, and nothing done for the keys.
 _PLAIN = {"hot_window": 0, "sink_tokens": 0, "min_tokens": 0, "condition_keys": False}
 _OPTIONS = {
@@ -32,17 +31,19 @@ _DECIDED_BY_A_PROFILE = {"condition_keys", "max_logit_error"}
 @dataclass(frozen=True)
 class Setting:
     name: str
-    options: dict[str, Any] | None  # the cache's, or None for one of SIMULATED
+    options: dict[str, Any] | None  # the cache's, or None for a rival
     profile: str | float | None = None  # as given: "auto", a size in bits or a path
+    rival: Rival | None = None
 
     @classmethod
     def parse(cls, text: str) -> "Setting":
-        """Reads such as `auto`, `3.5`, `my.tqp`, `tq4/tq3,hot_window=128` or `q4_0`."""
+        """Reads such as `auto`, `3.5`, `my.tqp`, `tq4/tq3,hot_window=128` or `q4_0,window`."""
         way, assignments = _split(text)
-        if way in SIMULATED:
-            if assignments:
-                raise ValueError(f"setting {text}: {way} is simulated, and takes no options")
-            return cls(way, None)
+        if way in RIVALS:
+            if assignments not in ([], ["window"]):
+                raise ValueError(f"setting {text}: {way} is simulated, and takes only ,window")
+            rival = RIVALS[way].with_our_window() if assignments else RIVALS[way]
+            return cls(",".join([way, *assignments]), None, rival=rival)
         try:
             return cls(text, *_options_and_profile(way, assignments))
         except ValueError as error:
@@ -118,7 +119,7 @@ def _profile_choice(way: str) -> str | float:
     if is_measured(way):
         return way
     if not os.path.exists(way):
-        formats = ", ".join([*tq.formats(), *SIMULATED])
+        formats = ", ".join([*tq.formats(), *RIVALS])
         raise ValueError(f"it is not auto, a size in bits, a file that exists, or one of {formats}")
     tq.Profile.load(way)  # so that a bad file does not wait for the model to load
     return way

@@ -10,7 +10,7 @@ from typing import TypeVar
 
 from . import memory, peak_memory
 from .engines import Source, Stopwatch
-from .pages import SealedPages
+from .pages import SealedPages, sealed_heads
 from .settings import Setting, with_profiles
 
 _WARMUP_PROMPT = 64
@@ -72,8 +72,7 @@ def run(job: Job) -> Timing:
 
     peak_resident_bytes, kv_bytes = peak_memory.peak_bytes(), runner.kv_bytes(cache)
     times, held = watch.laps, len(job.prompt) + len(output_ids) - 1
-    pages = SealedPages()
-    pages.add(runner.kv_caches(cache))
+    pages = SealedPages(sealed_heads(runner.kv_caches(cache)))
     return Timing(
         dtype=runner.dtype,
         threads=runner.threads,

@@ -1,11 +1,11 @@
 """A transformers model as an `engines.Runner`."""
 
-import copy
 import inspect
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Mapping
 from contextlib import AbstractContextManager
 
 import torch
+import transformers
 from transformers import Cache, DynamicCache, GenerationConfig, PreTrainedModel
 
 import turboquant_c as tq
@@ -20,8 +20,6 @@ from .settings import Setting
 from .simulated import SimulatedCache
 from .tokenizer import Tokenizer
 
-_PREFILL_CHUNK = 4096
-
 
 class TorchRunner:
     def __init__(
@@ -31,6 +29,11 @@ class TorchRunner:
         self._model, self._tokenizer = model, tokenizer
         self.dtype = str(model.dtype).removeprefix("torch.")
         self.threads: int = torch.get_num_threads()
+        self._trims_logits = "logits_to_keep" in inspect.signature(model.forward).parameters
+
+    def identity(self) -> str:
+        engine = transformers.__version__, torch.__version__, self._model.device.type
+        return repr((hf.identity(self._model).fingerprint, *engine))
 
     def layers(self) -> Mapping[LayerShape, int]:
         return layers_of(self._model.config)
@@ -42,16 +45,16 @@ class TorchRunner:
     def new_cache(self, setting: Setting | None) -> Cache:
         if setting is None:
             return DynamicCache(config=self._model.config)
-        if setting.options is None:
-            return SimulatedCache(self._model.config, setting.name)
-        return hf.TurboQuantCache(self._model, **setting.options)
+        if setting.rival:
+            return SimulatedCache(self._model.config, setting.rival)
+        return hf.TurboQuantCache(self._model, **setting.options or {})
 
     def kv_caches(self, cache: Cache) -> Mapping[int, tq.KVCache]:
         layers = cache.kv_caches if isinstance(cache, hf.TurboQuantCache) else {}
         return {index: row for index, rows in layers.items() for row in rows}
 
     def kv_bytes(self, cache: Cache) -> int:
-        if isinstance(cache, hf.TurboQuantCache):
+        if isinstance(cache, hf.TurboQuantCache | SimulatedCache):
             return cache.nbytes
         layers = [layer for layer in cache.layers if getattr(layer, "keys", None) is not None]
         return sum(layer.keys.nbytes + layer.values.nbytes for layer in layers)
@@ -65,21 +68,13 @@ class TorchRunner:
     def reaching(self, tokens: int) -> AbstractContextManager[None]:
         return pinning(self._model, tokens)
 
-    def predict(
-        self, cache: Cache, prefix: list[int], continuations: Sequence[list[int]]
-    ) -> list[LogProbabilities]:
-        model = self._model
-        trims_logits = "logits_to_keep" in inspect.signature(model.forward).parameters
-        options = {"logits_to_keep": 1} if trims_logits else {}
-        predictions = []
-        with torch.inference_mode():
-            for chunk in self._ids(prefix).split(_PREFILL_CHUNK, dim=1):
-                first = model(chunk, cache=cache, use_cache=True, **options).logits[0, -1:]
-            for count, tokens in enumerate(continuations, 1):
-                branch = cache if count == len(continuations) else copy.deepcopy(cache)
-                later = model(self._ids(tokens), cache=branch, use_cache=True).logits[0, :-1]
-                predictions.append(torch.cat([first, later]).float().log_softmax(1).cpu().numpy())
-        return predictions
+    @torch.inference_mode()  # type: ignore[untyped-decorator]
+    def predict(self, cache: Cache, tokens: list[int], places: list[int]) -> list[LogProbabilities]:
+        first = min(places, default=len(tokens) - 1)
+        options = {"logits_to_keep": len(tokens) - first} if self._trims_logits else {}
+        logits = self._model(self._ids(tokens), cache=cache, use_cache=True, **options).logits[0]
+        wanted = logits[[place - len(tokens) for place in places]]
+        return list(wanted.float().log_softmax(1).cpu().numpy())
 
     def generate(
         self, cache: Cache, prompt: list[int], new_tokens: int, chunk: int | None, watch: Stopwatch
