@@ -18,6 +18,7 @@ from .. import mlx
 from .._native.context import get_context
 from .._profiles.finding import ProfileChoice
 from ..mlx._identity import fingerprint
+from ..mlx._identity import fingerprint
 from ..mlx._layers import cache_with, layer_specs, parts_of, stock_cache
 from ..mlx._measuring import find_profile
 from . import checkpoints
@@ -82,7 +83,7 @@ class MLXRunner:
 
     def identity(self) -> str:
         engine = map(importlib.metadata.version, ("mlx", "mlx-lm"))
-        return repr((identity(self._model).fingerprint, self.dtype, default_device(), *engine))
+        return repr((fingerprint(self._model), self.dtype, default_device(), *engine))
 
     def layers(self) -> Mapping[LayerShape, int]:
         specs = self._specs.values()
