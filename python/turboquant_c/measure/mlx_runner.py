@@ -18,7 +18,6 @@ from .. import mlx
 from .._native.context import get_context
 from .._profiles.finding import ProfileChoice
 from ..mlx._identity import fingerprint
-from ..mlx._identity import fingerprint
 from ..mlx._layers import cache_with, layer_specs, parts_of, stock_cache
 from ..mlx._measuring import find_profile
 from . import checkpoints
