@@ -1,6 +1,7 @@
-"""What release 0.1.0 stored still opens.
+"""What earlier releases stored still opens.
 
-This file, run with that release, wrote the files in `released`. Never write them again.
+This file wrote the files in `released`: run with release 0.1.0, and `write_profiled` with the last
+commit whose profiles named no tokenizer, 21a72d3. Never write them again.
 """
 
 import pickle
@@ -9,8 +10,17 @@ from pathlib import Path
 import pytest
 import safetensors.torch
 import torch
-from tiny_models import EARLY, assert_same_generation, assert_same_logits, build, generate, stored
+from tiny_models import (
+    EARLY,
+    assert_same_generation,
+    assert_same_logits,
+    build,
+    generate,
+    stored,
+    tokenizer,
+)
 
+from turboquant_c import hf
 from turboquant_c.hf import TurboQuantCache
 
 FOLDER = Path(__file__).with_name("released")
@@ -54,10 +64,33 @@ def test_padded_batch_with_a_recurrent_state_continues():
     assert_same_generation(generate(model, inputs, cache), generate(model, inputs))
 
 
+@pytest.mark.filterwarnings("error::UserWarning")
+def test_profile_and_a_prompt_that_was_cut_under_it():
+    model, path = model_of("llama"), FOLDER / "profiled.tqp"
+    profile = hf.find_profile(model, path, tokenizer)
+    with pytest.raises(ValueError, match="weights differ"):
+        hf.find_profile(build("llama", **SMALL), path)
+    cache = TurboQuantCache.load(FOLDER / "profiled.tqc", model)
+    assert (cache.profile, cache.token_ids.tolist()) == (profile, IDS[:, :140].tolist())
+    never_cut = TurboQuantCache(model, profile=profile, window_dtype="float16", **EARLY)
+    expected = model(IDS, cache=never_cut).logits[:, 140:]
+    assert_same_logits(model(IDS[:, 140:], cache=cache).logits, expected)
+
+
 def test_model_that_was_pickled_with_its_wrapper():
     """The pickle is of the wrapper alone, with `len` for the forward and no config."""
     wrapper = pickle.loads((FOLDER / "wrapper.pickle").read_bytes())
     assert wrapper([1, 2, 3]) == 3
+
+
+def write_profiled():
+    model = model_of("llama")
+    options = {"profile": "auto", "tokenizer": tokenizer, "window_dtype": "float16", **EARLY}
+    cache = TurboQuantCache(model, **options)
+    model(IDS, cache=cache)
+    cache.crop(-20)
+    cache.save(FOLDER / "profiled.tqc")
+    cache.profile.save(FOLDER / "profiled.tqp")
 
 
 if __name__ == "__main__":
