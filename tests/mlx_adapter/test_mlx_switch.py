@@ -136,6 +136,7 @@ def test_transformers_measures_the_same_profile(model_folder):
     theirs = hf.measure_profile(AutoModelForCausalLM.from_pretrained(model_folder))
     ours = mlx.measure_profile(*load(model_folder))
     assert ours.model.weights == theirs.model.weights != ""
+    theirs.check(ours.model)
     for index, layers in enumerate(zip(ours.layers, theirs.layers, strict=True)):
         assert ours.measured_with(index) == theirs.measured_with(index)
         for one, other in zip(*(layer.heads for layer in layers), strict=True):

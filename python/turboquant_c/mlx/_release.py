@@ -24,7 +24,7 @@ _CONFIG = {
 }
 # Pages of floats, sealed early, leave nothing but rounding between the two caches.
 _OPTIONS = {"keys": "float32", "values": "float32", "min_tokens": 0, "hot_window": 16}
-_TOLERANCE = 0.01  # of a logit, as a GPU may multiply in 11 bits; one wrong position errs by 0.1
+_TOLERANCE = 0.01  # of a logit, as a GPU may multiply in 11 bits
 _PROMPTS = [[(7 * i * i + n) % 64 for i in range(n)] for n in (170, 3, 40)]
 
 
