@@ -10,4 +10,4 @@ cmake -C tests/llama/library_only.cmake -S "$tree" -B "$work/build"
 cmake --build "$work/build" --target llama
 
 TQ_LLAMA_PACKAGE=$tree/../.. LLAMA_CPP_LIB_PATH=$work/build/bin \
-    python -m pytest -q tests/llama/test_plugin.py -k 'headers or reused or measuring or error or load'
+    python -m pytest -q tests/llama -k 'headers or reused or measuring or an_error or load or regen'

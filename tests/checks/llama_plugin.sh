@@ -14,4 +14,4 @@ cmake -C tests/llama/library_only.cmake -S "$tree" -B "$work/build"
 cmake --build "$work/build" --target llama
 
 TQ_LLAMA_PACKAGE=$tree/../.. LLAMA_CPP_LIB_PATH=$work/build/bin TQ_LLAMA_PREFIX=$work/stock \
-    python -m pytest -q tests/llama/test_{plugin,launcher,server}.py
+    python -m pytest -q tests/llama

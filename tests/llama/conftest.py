@@ -12,11 +12,16 @@ from pathlib import Path
 import pytest
 from random_models import write_model
 
+import turboquant_c as tq
+from turboquant_c.llama import _bindings
+
 sys.path.append(str(Path(__file__).resolve().parents[2] / "tools" / "llama.cpp"))
 if package := os.environ.get("TQ_LLAMA_PACKAGE"):
     sys.path += [package, str(Path(package, "vendor/llama.cpp/gguf-py"))]
 
 NEEDS = {
+    "test_conversations.py": "TQ_LLAMA_PACKAGE",
+    "test_profiles_of_ggufs.py": "TQ_LLAMA_PACKAGE",
     "test_plugin.py": "TQ_LLAMA_PACKAGE",
     "test_launcher.py": "TQ_LLAMA_PREFIX",
     "test_server.py": "TQ_LLAMA_PREFIX",
@@ -31,3 +36,28 @@ def random_model(tmp_path_factory):
         return write_model(tmp_path_factory.mktemp("model") / "random.gguf", **shape)
 
     return random_model
+
+
+@pytest.fixture(scope="session")
+def measured(random_model, tmp_path_factory):
+    import llama_cpp
+
+    @functools.cache
+    def measured(**shape):
+        path = tmp_path_factory.mktemp("profile") / "profile"
+        variables = {"MEASURE": random_model(**shape), "PROFILE": path, "THREADS": 1}
+        variables = {f"TURBOQUANT_LLAMA_{name}": str(x) for name, x in variables.items()}
+        with _bindings.loaded(_bindings.host_library(llama_cpp), variables):
+            return tq.Profile.load(path)
+
+    return measured
+
+
+@pytest.fixture(scope="session")
+def profile_file(measured, tmp_path_factory):
+    def profile_file(bits, **shape):
+        path = tmp_path_factory.mktemp("profile") / "profile"
+        measured(**shape).with_bits(bits).save(path)
+        return path
+
+    return profile_file

@@ -12,14 +12,28 @@ def random_tokens(count, seed=0):
     return np.random.default_rng(seed).integers(len(SPECIAL), VOCABULARY, count).tolist()
 
 
-def write_model(path, architecture="llama", heads=4, kv_heads=2, head_size=64, layers=LAYERS):
+def write_model(
+    path,
+    architecture="llama",
+    heads=4,
+    kv_heads=2,
+    head_size=64,
+    layers=LAYERS,
+    *,
+    query_gain=2.0,
+    rope_base=10000,
+    characters="in order",
+    dtype=np.float32,
+    parts=1,
+):
     """llama has RoPE, refact has ALiBi, and gemma2 a softcap and a window in every other layer.
     hunyuan-dense norms its keys after RoPE, so that a shift takes several of ggml's kernels."""
     import gguf
 
-    writer = gguf.GGUFWriter(path, architecture)
+    split = {"split_max_tensors": 12, "small_first_shard": True} if parts == 3 else {}
+    writer = gguf.GGUFWriter(path, architecture, **split)
     writer.add_tokenizer_model("llama")
-    writer.add_token_list(SPECIAL + CHARACTERS)
+    writer.add_token_list(SPECIAL + CHARACTERS[:: -1 if characters == "reversed" else 1])
     kinds = gguf.TokenType
     special_kinds = [kinds.UNKNOWN, kinds.CONTROL, kinds.CONTROL, *[kinds.BYTE] * 256]
     writer.add_token_types(special_kinds + [kinds.NORMAL] * len(CHARACTERS))
@@ -32,6 +46,7 @@ def write_model(path, architecture="llama", heads=4, kv_heads=2, head_size=64, l
     writer.add_key_length(head_size)
     writer.add_value_length(head_size)
     writer.add_layer_norm_rms_eps(1e-5)
+    writer.add_rope_freq_base(rope_base)
     norms = ["attn_norm", "ffn_norm"]
     if architecture == "gemma2":
         writer.add_sliding_window(600)
@@ -51,7 +66,7 @@ def write_model(path, architecture="llama", heads=4, kv_heads=2, head_size=64, l
     tensors["output_norm"] = np.ones(WIDTH, np.float32)
     for layer in range(layers):
         block = {
-            "attn_q": matrix(heads * head_size, WIDTH, 2.0),
+            "attn_q": matrix(heads * head_size, WIDTH, query_gain),
             "attn_k": matrix(kv_heads * head_size, WIDTH),
             "attn_v": matrix(kv_heads * head_size, WIDTH),
             "attn_output": matrix(WIDTH, heads * head_size),
@@ -62,9 +77,9 @@ def write_model(path, architecture="llama", heads=4, kv_heads=2, head_size=64, l
             block |= {f"attn_{side}_norm": np.ones(head_size, np.float32) for side in "qk"}
         tensors |= {f"blk.{layer}.{name}": weights for name, weights in block.items()}
     for name, weights in tensors.items():
-        writer.add_tensor(f"{name}.weight", weights)
+        writer.add_tensor(f"{name}.weight", weights.astype(dtype) if weights.ndim > 1 else weights)
     writer.write_header_to_file()
     writer.write_kv_data_to_file()
     writer.write_tensors_to_file()
     writer.close()
-    return path
+    return writer.format_shard_names(path)[0]

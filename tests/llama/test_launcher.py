@@ -7,16 +7,20 @@ import resource
 import shutil
 import subprocess
 import sys
+from contextlib import contextmanager
 from pathlib import Path
 
 import pytest
+from random_models import random_tokens
 
 import turboquant_c as tq
-from turboquant_c.llama import _gguf, _plugin
+from turboquant_c.llama import _plugin
 
 PREFIX = Path(os.environ["TQ_LLAMA_PREFIX"])
 TREE = Path(os.environ["TQ_LLAMA_PACKAGE"], "vendor/llama.cpp")
 ACTIVE = "turboquant: active on 2 of this cache's 2 layers"
+PROGRAM = [sys.executable, "-m", "turboquant_c"]
+LAUNCHER = [*PROGRAM, "llama"]
 BRIEFLY = ["-t", 1, "-p", "hello", "-n", 2]
 
 
@@ -33,8 +37,18 @@ def run(*command, limit=None, **variables):
 
 
 def launch(program, *words, options=(), **variables):
-    launcher = [sys.executable, "-m", "turboquant_c", "llama", *options, "--"]
-    return run(*launcher, PREFIX / "bin" / program, *words, **variables)
+    return run(*LAUNCHER, *options, "--", PREFIX / "bin" / program, *words, **variables)
+
+
+@contextmanager
+def started(program, *words):
+    command = map(str, [*LAUNCHER, "--", PREFIX / "bin" / program, *words])
+    pipes = {"stdin": subprocess.DEVNULL, "stdout": subprocess.PIPE, "stderr": subprocess.STDOUT}
+    with subprocess.Popen(command, errors="replace", **pipes) as process:
+        try:
+            yield process
+        finally:
+            process.kill()
 
 
 def bare(program, *words, **variables):
@@ -53,23 +67,69 @@ def test_the_installed_headers_bear_out_the_plugin():
     assert _plugin.describe(release, [PREFIX / "include"])[1].startswith(release)
 
 
-def test_a_profile_is_measured_once_even_for_a_copy(random_model, tmp_path):
-    copy = shutil.copy(random_model(), tmp_path / "a 'copy' of é.gguf")
+def test_a_size_in_bits_and_the_kept_profile(random_model, tmp_path):
+    words = ["llama-completion", "-m", random_model(), *BRIEFLY]
     first, second = (
-        launch(
-            "llama-completion",
-            "-m",
-            model,
-            *BRIEFLY,
-            options=["--bits", 3],
-            TURBOQUANT_CACHE=tmp_path,
-        )
-        for model in (copy, random_model())
+        launch(*words, options=options, TURBOQUANT_CACHE=tmp_path)
+        for options in ([], ["--bits", 3])
     )
     assert first.returncode == second.returncode == 0, first.stderr
     assert "measuring" in first.stderr
     assert "measuring" not in second.stderr
     assert 2.5 <= float(re.search(ACTIVE + r", at ([\d.]+) bits", second.stderr)[1]) <= 3
+
+
+def test_a_model_from_the_download_cache_in_parts(random_model, tmp_path):
+    """Its files are links to blobs, whose names say nothing."""
+    repository, commit = tmp_path / "models--local--tiny", "0" * 40
+    for folder in "refs", "blobs", f"snapshots/{commit}":
+        (repository / folder).mkdir(parents=True)
+    (repository / "refs/main").write_text(commit)
+    for i, part in enumerate(sorted(random_model(parts=3).parent.iterdir())):
+        link = repository / "snapshots" / commit / part.name.replace("random", "tiny-F16")
+        link.symlink_to(shutil.copy(part, repository / "blobs" / f"{9 - i}"))
+    words = ["-hf", "local/tiny:F16", "--offline", "--no-mmap", *BRIEFLY]
+    result = launch("llama-completion", *words, LLAMA_CACHE=tmp_path)
+    assert result.returncode == 0, result.stderr
+    assert ACTIVE in result.stderr
+
+
+def test_a_draft_gets_its_own_profile_however_it_is_named(random_model, profile_file):
+    draft = {"LLAMA_ARG_SPEC_DRAFT_MODEL": random_model(layers=1)}
+    words = ["-m", random_model(), *BRIEFLY, "--single-turn", "--spec-type", "draft-simple"]
+    result = launch(
+        "llama-cli", *words, "-ngld", 0, options=["--profile", profile_file(9)], **draft
+    )
+    assert result.returncode == 0, result.stderr
+    assert f"{ACTIVE}, at 8.38 bits" in result.stderr
+    assert re.search("active on 1 of this cache's 1 layers, at [2-6]", result.stderr)
+
+
+def test_a_saved_state_gives_the_same_text(random_model, tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    text = "".join(chr(97 + token % 26) for token in random_tokens(900))
+    words = ["-m", random_model(), "-t", 1, "-p", text, "-n", 16, "-s", 1]
+    result = launch("llama-save-load-state", *words)
+    assert result.returncode == 0, result.stderr
+    assert ACTIVE in result.stderr
+
+
+def test_blas_gets_the_products_that_it_gets_in_stock(random_model):
+    words = ["-m", random_model(), "-t", 1, "-p", "a" * 99, "-n", 1, "--verbose"]
+    ours = launch("llama-completion", *words, GGML_SCHED_DEBUG=1)
+    stock = run(PREFIX / "bin/llama-completion", *words, "-fa", 1, GGML_SCHED_DEBUG=1)
+    ours, stock = (set(re.findall(r"SPLIT #\d+: BLAS", x.stderr)) for x in (ours, stock))
+    assert len(ours) == len(stock) > 4
+
+
+def test_a_signal_while_measuring_ends_the_one_process(random_model, tmp_path, monkeypatch):
+    monkeypatch.setenv("TURBOQUANT_CACHE", str(tmp_path))
+    with started("llama-server", "-m", random_model(layers=16), "-t", 1, "--port", 0) as process:
+        assert any("measuring" in line for line in process.stdout)
+        assert Path(f"/proc/{process.pid}/task/{process.pid}/children").read_text() == ""
+        process.terminate()
+        assert process.wait() != 0
+    assert not list(tmp_path.rglob("*.tqp"))
 
 
 def test_llama_cli(random_model):
@@ -105,42 +165,62 @@ def test_the_bare_variables(random_model, tmp_path):
         TURBOQUANT_LLAMA_THREADS=1,
         **profile,
     )
-    assert tq.Profile.load(tmp_path / "profile").model.name == str(random_model())
-    for variables in profile, {"TURBOQUANT_LLAMA_PROFILE": "tq8"}:
+    assert tq.Profile.load(tmp_path / "profile").model.name == "random.gguf"
+    for variables in profile, {"TURBOQUANT_LLAMA_PROFILE": "tq8"}, {}:
         result = bare("llama-completion", "-m", random_model(), *BRIEFLY, "-dev", "TQ", **variables)
         assert result.returncode == 0, result.stderr
         assert ACTIVE in result.stderr
 
 
-@pytest.mark.parametrize(
-    ("words", "message"),
-    [
-        (["-ctk", "q8_0"], "-ctk q8_0 would bypass"),
-        (["--cache_type_v", "bf16"], "-ctv bf16 would bypass"),
-        (["-fa", "off"], "needs flash attention"),
-        (["-nkvo"], "-nkvo would keep"),
-        (["-m", __file__], "give -m once"),
-    ],
-)
-def test_flags_that_bypass_the_plugin_are_refused(random_model, words, message):
-    assert_refused(launch("llama-server", "-m", random_model(), *words), message)
+def test_flags_that_would_bypass_the_plugin_give_way(random_model):
+    words = ["-ctk", "q8_0", "-nkvo", "-fa", "off", "-dev", "none", "-m", random_model(), *BRIEFLY]
+    wrapped = ["nice", "-n", 1, PREFIX / "bin/llama-completion"]
+    result = run(*LAUNCHER, "--", *wrapped, *words, LLAMA_ARG_CACHE_TYPE_V="bf16")
+    assert result.returncode == 0, result.stderr
+    assert "takes the place of -ctk q8_0 -ctv bf16" in result.stderr
+    assert ACTIVE in result.stderr
+
+
+def test_commands_that_load_no_model():
+    assert "version: " in launch("llama-server", "--version").stderr
+    assert_refused(launch("llama-nothing"), "no such program")
 
 
 def test_a_model_that_cannot_be_measured_is_named(random_model, tmp_path):
     (tmp_path / "cut.gguf").write_bytes(random_model().read_bytes()[:-5000])
-    assert_refused(launch("llama-server", "-m", tmp_path / "cut.gguf"), "cannot load")
-    assert_refused(launch("llama-server", "-m", tmp_path / "none.gguf"), "none.gguf: No such file")
-    assert_refused(launch("llama-server", "-m", __file__), "is not a GGUF file")
-    assert_refused(launch("llama-server"), "name the model's GGUF file")
-    assert_refused(launch("llama-nothing"), "no such program")
+    measuring = {"TURBOQUANT_LLAMA_PROFILE": tmp_path / "profile"}
+    for model in tmp_path / "cut.gguf", tmp_path / "none.gguf", __file__:
+        result = bare("llama-server", "--list-devices", TURBOQUANT_LLAMA_MEASURE=model, **measuring)
+        assert_refused(result, f"cannot load {model}")
+    result = launch("llama-server", "-m", random_model(), "--port", 0, options=["--bits", 1])
+    assert result.returncode != 0
+    assert re.search("turboquant: error: .*bits", result.stderr)
 
 
-def test_settings_are_read_from_a_gguf_or_it_is_called_damaged(random_model, tmp_path):
-    assert _gguf.setting(random_model(), "context_length") == 1024
-    for length in 4, 30, 70, 1000:
-        (tmp_path / "cut").write_bytes(random_model().read_bytes()[:length])
-        with pytest.raises(ValueError, match="cut short"):
-            _gguf.setting(tmp_path / "cut", "context_length")
+def test_profile_and_plan_take_a_gguf(random_model, measured, tmp_path):
+    (tmp_path / "torch.py").write_text("raise ImportError")
+    variables = {
+        "PATH": f"{PREFIX / 'bin'}:{os.environ['PATH']}",
+        "PYTHONPATH": f"{tmp_path}:{os.environ.get('PYTHONPATH', '')}",
+    }
+
+    def command(name, *words, model=None):
+        output = ["--output", tmp_path / name]
+        return run(*PROGRAM, name, "--model", model or random_model(), *words, *output, **variables)
+
+    assert command("profile", "--bits", 3, "--threads", 1).returncode == 0
+    written = tq.Profile.load(tmp_path / "profile")
+    assert written.model == measured().model
+    assert 2.5 <= written.bits_per_value <= 3
+    for words in ["--bits", 3], ["--profile", tmp_path / "profile"], ["--profile", "auto"]:
+        assert "2 x attention with 2 KV heads of 64" in command("plan", *words).stdout
+        (context,) = json.loads((tmp_path / "plan").read_text())["contexts"]
+        assert (context["tokens"], context["float16"]) == (1024, 1024 * 2 * 2 * 2 * 64 * 2)
+
+    (tmp_path / "cut.gguf").write_bytes(random_model().read_bytes()[:70])
+    assert_refused(command("plan", model=tmp_path / "cut.gguf"), "not a model's GGUF file")
+    assert_refused(command("profile", model=tmp_path / "cut.gguf"), "cannot load")
+    assert_refused(command("profile", model=tmp_path / "none.gguf"), "No such file")
 
 
 def test_another_release_or_layout_is_refused_by_name(random_model):
@@ -151,17 +231,32 @@ def test_another_release_or_layout_is_refused_by_name(random_model):
     assert_refused(result, "this ggml 0.12.0 has another layout")
 
 
-def test_an_unknown_release_is_refused_until_its_layout_is_given(random_model, tmp_path):
-    (tmp_path / "next.c").write_text('const char *ggml_version(void) { return "7.0.0"; }')
-    subprocess.run(["cc", "-shared", "-fPIC", "next.c", "-o", "next.so"], cwd=tmp_path, check=True)
-    words, newer = ["-m", random_model(), *BRIEFLY], {"LD_PRELOAD": tmp_path / "next.so"}
-    refused = launch("llama-completion", *words, **newer)
-    assert_refused(refused, "ggml 7.0.0 is unknown")
-    assert "--source TREE" in refused.stderr
-    layout = _plugin.describe("0.12.0", [PREFIX / "include"])[1].replace("0.12.0", "7.0.0")
-    assert (
-        ACTIVE in launch("llama-completion", *words, TURBOQUANT_LLAMA_LAYOUT=layout, **newer).stderr
+def preloading(folder, source):
+    (folder / "next.c").write_text('const char *ggml_version(void) { return "7.0.0"; }' + source)
+    subprocess.run(["cc", "-shared", "-fPIC", "next.c", "-o", "next.so"], cwd=folder, check=True)
+    return {"LD_PRELOAD": folder / "next.so"}
+
+
+def test_an_unknown_release_is_checked_as_the_plugin_loads(random_model, tmp_path):
+    words, newer = ["-m", random_model(), *BRIEFLY], preloading(tmp_path, "")
+    result = launch("llama-completion", *words, **newer)
+    assert "ggml 7.0.0 is not among the tested releases" in result.stderr
+    assert ACTIVE in result.stderr
+
+    script = (
+        "import sys; from turboquant_c import llama; llama.load(sys.argv[1], n_threads_batch=1)"
     )
+    paths = os.pathsep.join([os.environ["TQ_LLAMA_PACKAGE"], os.environ.get("PYTHONPATH", "")])
+    result = run(sys.executable, "-c", script, random_model(), PYTHONPATH=paths, **newer)
+    assert result.returncode == 0, result.stderr  # which has the other layout
+    assert "ggml 7.0.0 is not among the tested releases" in result.stderr
+
+    moved = (
+        "void *ggml_backend_dev_description(void *(**words)(void *)) { return (*words)(words); }"
+    )
+    refused = launch("llama-completion", *words, **preloading(tmp_path, moved))
+    assert_refused(refused, "this ggml 7.0.0 has another layout")
+    assert "--source TREE" in refused.stderr
 
 
 def test_a_tree_that_breaks_an_assumption_is_refused(tmp_path):
@@ -173,18 +268,27 @@ def test_a_tree_that_breaks_an_assumption_is_refused(tmp_path):
         _plugin.describe("1.0.0", [headers, TREE / "include"])
 
 
-def test_with_a_gpu_nothing_is_changed(tmp_path):
-    program = tmp_path / "llama-server"
-    program.write_text(
+@pytest.mark.parametrize(
+    ("start", "devices", "arguments", "said"),
+    [
+        ("llama-server", "CUDA0 TQ", "-ctk q8_0 []", "with layers on CUDA0 it changes nothing"),
+        ("llama-quantize", "", "-ctk q8_0 []", "does not list the plug-in"),
+        ("ollama serve", "TQ", "serve -ctk q8_0 []", "Ollama exports none"),
+        ("llama serve", "TQ", "serve -fa 1 -ngl 999 -dev TQ [set]", "takes the place"),
+    ],
+)
+def test_what_a_program_is_started_with(tmp_path, start, devices, arguments, said):
+    name, *subcommand = start.split()
+    (tmp_path / name).write_text(
         "#!/bin/sh\n"
-        'if [ "$1" = --list-devices ]; then\n'
-        "  printf '  %s: a device (8192 MiB, 8000 MiB free)\\n' CUDA0 TQ\n"
-        'else echo "$* [$GGML_BACKEND_PATH]"; fi\n'
+        f'if [ "$*" = "{" ".join([*subcommand, "--list-devices"])}" ]; then\n'
+        f'  for x in {devices}; do echo "  $x: a device (8192 MiB, 8000 MiB free)"; done\n'
+        'else echo "$* [${GGML_BACKEND_PATH:+set}]"; fi\n'
     )
-    program.chmod(0o755)
-    result = launch(program, "-m", "model.gguf", "-ctk", "q8_0")
-    assert result.stdout == "-m model.gguf -ctk q8_0 []\n"
-    assert "with layers on CUDA0 it changes nothing" in result.stderr
+    (tmp_path / name).chmod(0o755)
+    result = launch(tmp_path / name, *subcommand, "-ctk", "q8_0")
+    assert result.stdout == f"{arguments}\n"
+    assert said in result.stderr
 
 
 def test_a_failed_allocation_is_an_error_of_the_host(random_model):

@@ -1,55 +1,24 @@
 """The plug-in in llama-cpp-python's libraries, against the same libraries without it."""
 
-import functools
+import ctypes
 import os
 import resource
 import sys
+from itertools import product
 from pathlib import Path
 
 import llama_cpp
 import numpy as np
 import pytest
+from comparing import ACCURATE, CLOSE, OTHERS, TOKENS, distance, rows_in
 from random_models import LAYERS, random_tokens
 from sessions import HostError, Session
 
-import turboquant_c as tq
+import oracle
 from turboquant_c import llama
-from turboquant_c.llama import _bindings, _gguf, _plugin
+from turboquant_c.llama import _bindings, _plugin
 
 TREE = Path(os.environ["TQ_LLAMA_PACKAGE"], "vendor/llama.cpp")
-TOKENS, OTHERS = random_tokens(1000), random_tokens(1000, seed=1)
-ROW_BYTES = 2 * 64 * 2  # the keys of a cell, in the default model
-# tq8 errs by this much of a row, and attention averages rows. Keys err as much again, but a part
-# of them stays exact.
-CLOSE = 0.006
-# The older ggml's flash kernel sums a short batch in float16, and errs more than that itself. Its
-# other way is slower.
-ACCURATE = {"flash_attn_type": int(llama_cpp.__version__ != "0.3.36")}
-
-
-def distance(logits, expected):
-    return np.linalg.norm(logits - expected) / np.linalg.norm(expected)
-
-
-@pytest.fixture(scope="module")
-def measured(random_model):
-    def load(variables):
-        with _bindings.loaded(_bindings.host_library(llama_cpp), variables):
-            pass
-
-    return functools.cache(
-        lambda **shape: _plugin.profile_for(random_model(**shape), "auto", load, 1)
-    )
-
-
-@pytest.fixture(scope="module")
-def profile_file(measured, tmp_path_factory):
-    def profile_file(bits, **shape):
-        path = tmp_path_factory.mktemp("profile") / "profile"
-        measured(**shape).with_bits(bits).save(path)
-        return path
-
-    return profile_file
 
 
 @pytest.fixture
@@ -69,11 +38,6 @@ def compare(random_model, profile_file):
 def prompt_then_generation(session):
     yield session.decode(TOKENS[:890])
     yield np.concatenate([session.decode([token]) for token in TOKENS[890:900]])
-
-
-def cells_of(state, count):
-    """The saved rows of the default model's last layer's values, which end the state."""
-    return np.frombuffer(state[-count * ROW_BYTES :], np.float16).reshape(count, -1)
 
 
 def test_the_headers_have_the_layout_that_the_plugin_knows():
@@ -104,38 +68,41 @@ def test_threads_share_the_work(compare):
     )
 
 
-def test_measuring_reads_rope_and_windows_from_the_graph(measured):
-    assert measured().measured_with(0)["rope"] == "interleaved"
-    assert measured(architecture="refact", heads=6, kv_heads=3).measured_with(0)["rope"] is None
-    gemma = [measured(architecture="gemma2").measured_with(layer) for layer in range(LAYERS)]
-    assert [(x["rope"], x["sliding_window"]) for x in gemma] == [("half", 600), ("half", None)]
+@pytest.mark.skipif(sys.platform != "linux", reason="reads /proc")
+def test_the_graph_runs_on_the_hosts_own_threads(random_model, profile_file):
+    """Those are the ones to which it has given --cpu-mask and --prio."""
+    ggml = _bindings.host_library(llama_cpp)
+    ggml.ggml_threadpool_new.restype = ctypes.c_void_p
+    parameters = ctypes.create_string_buffer(1024)
+    ggml.ggml_threadpool_params_init(parameters, 2)
+    pool = ctypes.c_void_p(ggml.ggml_threadpool_new(parameters))
+    session = Session(random_model(), profile_file(9), n_threads=2, n_threads_batch=2)
+    ggml.llama_attach_threadpool(ctypes.c_void_p(session.context), pool, pool)
+    before = set(os.listdir("/proc/self/task"))
+    logits = session.decode(TOKENS[:20])
+    assert set(os.listdir("/proc/self/task")) <= before
+    assert distance(logits, Session(random_model(), **ACCURATE).decode(TOKENS[:20])) < CLOSE
+    del session
+    ggml.ggml_threadpool_free(pool)
 
 
-def test_a_profile_in_the_other_order_of_rope_is_reordered(random_model, measured, tmp_path):
-    measured().save(tmp_path / "own")
-    measured().with_rope("half").save(tmp_path / "other")
-    own, other = (
-        Session(random_model(), tmp_path / name).decode(TOKENS[:700]) for name in ("own", "other")
-    )
-    np.testing.assert_array_equal(other, own)
-
-
-def test_only_sinks_and_the_window_stay_exact_though_drafts_are_rejected(
-    random_model, profile_file
-):
-    def first_layer_keys(profile):  # which depend on no attention
-        session = Session(random_model(), profile)
-        session.decode(TOKENS[:760])
-        for _ in range(30):
-            session.decode(OTHERS[:16])
-            session.cut(760)
-        state = session.save()
-        side_bytes = 760 * ROW_BYTES + 12  # after its type and the size of a row
-        return cells_of(state[: len(state) - (2 * LAYERS - 1) * side_bytes], 760)
-
-    ours, exact = (first_layer_keys(profile).astype(float) for profile in (profile_file(3), None))
-    is_sealed = np.linalg.norm(ours - exact, axis=1) > 0.01 * np.linalg.norm(exact, axis=1)
-    assert np.flatnonzero(is_sealed).tolist() == list(range(128, 512))
+def test_3_bit_logits_are_those_of_stock_on_the_oracles_pages(random_model, measured, profile_file):
+    """A prompt that is read in one step leaves the same rows to seal as it leaves to stock."""
+    ours = Session(random_model(), profile_file(3), n_ubatch=1024)
+    stock, rounded = (Session(random_model(), n_ubatch=1024) for _ in range(2))
+    for session in ours, stock:
+        session.decode(TOKENS[:900], scored=1)
+    state = bytearray(stock.save())
+    rows = rows_in(state, 900)
+    for layer, entry in enumerate(measured().with_bits(3).layers):
+        for (index, head), start in product(enumerate(entry.heads), range(128, 640, 128)):
+            page = rows[:, layer, start : start + 128, index]
+            balance = np.float32(head.balance)
+            sealed = oracle.seal_tiled(*page, head.keys, head.values, balance)
+            page[:] = oracle.decode_tiled(sealed, 64, 64)
+    rounded.restore(bytes(state))
+    logits, expected, exact = (x.decode(TOKENS[900:916]) for x in (ours, rounded, stock))
+    assert distance(logits, expected) < distance(expected, exact) / 8  # the bound of tq_attend
 
 
 @pytest.mark.parametrize("unified", [False, True])
@@ -196,44 +163,6 @@ def test_saved_state_moves_between_the_plugin_and_stock(random_model, profile_fi
         assert distance(session.decode(OTHERS[600:700], seq=0), expected) < CLOSE
 
 
-def test_a_restored_sequence_keeps_its_sinks_and_window_exact(random_model, profile_file):
-    stock, session = Session(random_model()), Session(random_model(), profile_file(3))
-    stock.decode(TOKENS[:800])
-    session.decode(OTHERS[:1])
-    session.restore(stock.save())
-    is_sealed = (cells_of(session.save(), 800) != cells_of(stock.save(), 800)).any(axis=1)
-    assert np.flatnonzero(is_sealed).tolist() == list(range(128, 512))
-
-
-@pytest.mark.parametrize("bits", [3, 5.5])
-def test_saving_and_restoring_adds_no_error(random_model, profile_file, bits):
-    stock, session = Session(random_model()), Session(random_model(), profile_file(bits))
-    stock.decode(TOKENS[:800])
-    exact = stock.save()
-
-    def error_after(trips):
-        state = exact
-        for _ in range(trips):
-            session.clear()
-            session.restore(state)
-            session.decode([300])
-            session.cut(800)
-            state = session.save()
-        return distance(*(cells_of(each, 800).astype(float) for each in (state, exact)))
-
-    # KL goes with the squared error, and may grow by a tenth.
-    assert 0 < error_after(20) ** 2 < 1.1 * error_after(1) ** 2
-
-
-def test_refilling_a_page_leaves_its_other_rows_alone(random_model, profile_file):
-    session = Session(random_model(), profile_file(3))
-    session.decode(TOKENS[:700])
-    before = cells_of(session.save(), 700)
-    session.cut(230)
-    session.decode(OTHERS[:470])
-    np.testing.assert_array_equal(cells_of(session.save(), 700)[:230], before[:230])
-
-
 @pytest.mark.skipif(sys.platform != "linux", reason="reads /proc")
 def test_memory_is_taken_as_cells_fill_and_given_back(random_model, profile_file):
     def resident():
@@ -276,30 +205,6 @@ def test_a_setting_that_bypasses_the_plugin_is_an_error(
     assert message in capfd.readouterr().err
 
 
-def test_a_bad_profile_is_an_error(random_model, profile_file, tmp_path, capfd):
-    (tmp_path / "cut").write_bytes(profile_file(3).read_bytes()[:-9])
-    cases = {
-        "": "set TURBOQUANT_LLAMA_PROFILE",
-        tmp_path / "missing": "cannot use the profile",
-        tmp_path / "cut": "cannot use the profile",
-        profile_file(
-            3, head_size=96, heads=2
-        ): "another model, whose layer 0 has 2 KV heads with keys of 96",
-    }
-    for profile, message in cases.items():
-        with pytest.raises(HostError, match="make a context"):
-            Session(random_model(), profile)
-        assert message in capfd.readouterr().err
-
-
-def test_a_layer_with_no_entry_stays_exact_and_the_log_says_so(random_model, profile_file, capfd):
-    model = random_model(layers=3)
-    logits = Session(model, profile_file(9)).decode(TOKENS[:600])
-    bits = 8 + 16 / 64 + 16 / 128  # a code, a row's scale and a page's mean
-    assert f"active on 2 of this cache's 3 layers, at {bits:.2f} bits" in capfd.readouterr().err
-    assert distance(logits, Session(model).decode(TOKENS[:600])) < CLOSE
-
-
 def test_an_overflow_fails_its_step_and_the_context_goes_on(random_model, profile_file, capfd):
     session = Session(random_model(), profile_file(9))
     expected = session.decode(TOKENS[:600])
@@ -311,7 +216,7 @@ def test_an_overflow_fails_its_step_and_the_context_goes_on(random_model, profil
     assert distance(session.decode(TOKENS[584:600]), expected) < CLOSE
 
 
-def test_load_gives_a_llama_and_leaves_other_models_alone(random_model, capfd):
+def test_load_gives_a_llama_and_leaves_other_models_alone(random_model, measured, capfd):
     def logits(make, **options):
         threads = {"n_threads": 1, "n_threads_batch": 1}
         model = make(
@@ -322,20 +227,22 @@ def test_load_gives_a_llama_and_leaves_other_models_alone(random_model, capfd):
         return model.scores[890:900].copy()
 
     before = dict(os.environ)
-    wide, narrow = (logits(llama.load, bits=bits, source=TREE) for bits in (9, 3))
+    wide = logits(llama.load, bits=9, source=TREE)
+    given = logits(llama.load, profile=measured().with_bits(9))
+    np.testing.assert_array_equal(given, wide)
     assert capfd.readouterr().err.count("turboquant: active on 2 of") == 2
     stock = logits(llama_cpp.Llama, n_gpu_layers=-1)
     assert "turboquant" not in capfd.readouterr().err
-    assert distance(wide, stock) < CLOSE < distance(narrow, stock)
+    assert distance(wide, stock) < CLOSE
     assert os.environ == before
 
 
 def test_load_refuses_what_would_bypass_the_plugin(random_model):
-    for options in {"type_k": 8}, {"flash_attn": False}, {"bits": 3, "profile": "auto"}:
+    for options in (
+        {"type_k": 8},
+        {"flash_attn": False},
+        {"bits": 3, "profile": "auto"},
+        {"bits": 0},
+    ):
         with pytest.raises(ValueError, match=next(iter(options))):
             llama.load(random_model(), **options)
-
-
-def test_the_profile_names_its_model(random_model, measured):
-    assert isinstance(measured(), tq.Profile)
-    assert measured().model == _gguf.identity(random_model())

@@ -3,6 +3,7 @@
 import http.client
 import json
 import os
+import re
 import socket
 import subprocess
 import sys
@@ -55,7 +56,9 @@ def serving(launcher, model, folder, *options):
         port = probe.getsockname()[1]
     server = Server(port, folder / f"{port}.log")
     local = ["--host", "127.0.0.1", "--port", port, "--offline", "--slot-save-path", folder]
-    command = map(str, [*launcher, SERVER, "-m", model, "-t", 1, *local, *options])
+    command = map(
+        str, [*launcher, SERVER, *(["-m", model] if model else []), "-t", 1, *local, *options]
+    )
     with server.log.open("w") as log, subprocess.Popen(command, stdout=log, stderr=log) as process:
         try:
             while not server.is_ready():
@@ -78,11 +81,10 @@ def stock(random_model, folder):
         yield server
 
 
-@pytest.fixture(
-    scope="module", params=[[], ["-np", 2, "-kvu", "-c", 2 * CONTEXT]], ids=["streams", "unified"]
-)
+@pytest.fixture(scope="module", params=[["-np", 2], []], ids=["streams", "unified"])
 def server(request, random_model, folder):
-    with serving(LAUNCHER, random_model(), folder, "--context-shift", *request.param) as server:
+    options = "--context-shift", "-c", 2 * CONTEXT, *request.param
+    with serving(LAUNCHER, random_model(), folder, *options) as server:
         yield server
 
 
@@ -105,6 +107,33 @@ def check_last_token(stock, prompt, answer):
 def test_it_says_that_it_is_active_and_each_slot_has_the_whole_context(server):
     assert server.log.read_text().count("turboquant: active on 2 of this cache's 2 layers") == 1
     assert {slot["n_ctx"] for slot in server.ask("/slots")} == {CONTEXT}
+
+
+def test_the_context_and_the_slots_are_the_users(random_model, folder):
+    options = "-c", 1536, "--override-kv", "llama.context_length=int:4096"
+    with serving(LAUNCHER, random_model(), folder, *options) as server:
+        assert [slot["n_ctx"] for slot in server.ask("/slots")] == [1536] * 4
+    assert re.search(r"1536 cells take [\d.]+ MiB when full, not 1.5,", server.log.read_text())
+
+
+def test_a_router_serves_each_model_with_its_own_profile(random_model, folder, tmp_path):
+    for layers in 1, 2:
+        (tmp_path / f"{layers}.gguf").symlink_to(random_model(layers=layers))
+    with serving(LAUNCHER, None, folder, "--models-dir", tmp_path) as server:
+        for layers in 1, 2:
+            assert len(server.complete(FIRST[:9], 2, model=str(layers))["tokens"]) == 2
+    for layers in 1, 2:
+        assert f"active on {layers} of this cache's {layers} layers" in server.log.read_text()
+
+
+def test_embeddings_are_those_of_stock(random_model, folder):
+    options = "--embeddings", "--pooling", "last", "-fa", "on"
+    vectors = []
+    for launcher in [], LAUNCHER:
+        with serving(launcher, random_model(), folder, *options) as server:
+            answer = server.ask("/v1/embeddings", input=[FIRST[:500], SECOND[:3], THIRD[:90]])
+        vectors.append([x["embedding"] for x in answer["data"]])
+    np.testing.assert_allclose(*vectors, atol=CLOSE / 8)  # a unit vector of 64 values
 
 
 def test_two_slots_at_once(server, stock):

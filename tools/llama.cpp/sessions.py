@@ -25,6 +25,12 @@ def _require(outcome: object, what: str) -> None:
         raise HostError(f"llama.cpp could not {what}")
 
 
+def _load(model: Path) -> Any:
+    weights = api.llama_model_load_from_file(bytes(model), api.llama_model_default_params())
+    _require(weights, f"load {model}")
+    return weights
+
+
 def _free(context: Any, weights: Any) -> None:
     if context:
         api.llama_free(context)
@@ -32,10 +38,18 @@ def _free(context: Any, weights: Any) -> None:
 
 
 class Session:
-    """With the plug-in if `profile` is a value for its variable, and otherwise stock."""
+    """With the plug-in if `profile` is a value for its variable, and otherwise stock.
+
+    `loaded_next` is a model to load, and free again, before the context is made.
+    """
 
     def __init__(
-        self, model: Path, profile: Path | str | None = None, sequences: int = 1, **parameters: int
+        self,
+        model: Path,
+        profile: Path | str | float | None = None,
+        sequences: int = 1,
+        loaded_next: Path | None = None,
+        **parameters: int,
     ) -> None:
         settings = api.llama_context_default_params()
         defaults = {"n_ctx": 1024 * sequences, "n_seq_max": sequences, "n_ubatch": 256}
@@ -43,13 +57,15 @@ class Session:
         for name, value in (defaults | parameters).items():
             setattr(settings, name, value)
         ggml, variables = _bindings.host_library(api), {_plugin.PROFILE_VARIABLE: str(profile)}
+        variables["TURBOQUANT_LLAMA_THREADS"] = str(settings.n_threads_batch)
         with nullcontext() if profile is None else _bindings.loaded(ggml, variables):
-            weights = api.llama_model_load_from_file(bytes(model), api.llama_model_default_params())
-            _require(weights, f"load {model}")
-            self._context = api.llama_init_from_model(weights, settings)
-        weakref.finalize(self, _free, self._context, weights)
-        _require(self._context, "make a context")
-        self._memory = api.llama_get_memory(self._context)
+            weights = _load(model)
+            if loaded_next:
+                api.llama_model_free(_load(loaded_next))
+            self.context = api.llama_init_from_model(weights, settings)
+        weakref.finalize(self, _free, self.context, weights)
+        _require(self.context, "make a context")
+        self._memory = api.llama_get_memory(self.context)
         self._vocabulary = api.llama_model_get_vocab(weights)
 
     def tokenize(self, text: bytes) -> list[int]:
@@ -69,11 +85,11 @@ class Session:
             batch.token[row], batch.pos[row] = token, starts[seq] + i
             batch.n_seq_id[row], batch.seq_id[row][0] = 1, seq
             batch.logits[row] = row in last
-        status = api.llama_decode(self._context, batch)
+        status = api.llama_decode(self.context, batch)
         api.llama_batch_free(batch)
         _require(status == 0, "decode")
         shape = (api.llama_vocab_n_tokens(self._vocabulary),)
-        logits = (api.llama_get_logits_ith(self._context, row) for row in last)
+        logits = (api.llama_get_logits_ith(self.context, row) for row in last)
         return np.array([np.ctypeslib.as_array(row, shape) for row in logits])
 
     def decode(self, tokens: Sequence[int], seq: int = 0, scored: int = 16) -> Logits:
@@ -93,13 +109,13 @@ class Session:
         api.llama_memory_clear(self._memory, True)
 
     def save(self, seq: int = 0) -> bytes:
-        state = (ctypes.c_uint8 * api.llama_state_seq_get_size(self._context, seq))()
-        _require(api.llama_state_seq_get_data(self._context, state, len(state), seq), "save")
+        state = (ctypes.c_uint8 * api.llama_state_seq_get_size(self.context, seq))()
+        _require(api.llama_state_seq_get_data(self.context, state, len(state), seq), "save")
         return bytes(state)
 
     def restore(self, state: bytes, seq: int = 0) -> None:
         buffer = (ctypes.c_uint8 * len(state)).from_buffer_copy(state)
-        _require(api.llama_state_seq_set_data(self._context, buffer, len(state), seq), "restore")
+        _require(api.llama_state_seq_set_data(self.context, buffer, len(state), seq), "restore")
 
 
 def divergences(expected: Logits, logits: Logits) -> NDArray[np.float64]:

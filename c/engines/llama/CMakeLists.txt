@@ -1,7 +1,8 @@
 # A module that ggml loads. It finds ggml in the program, so it is built without any of llama.cpp.
 add_library(ggml-turboquant MODULE
-  attention.c backend.c buffer.c device.c graph.c host/host.c layer.c mapping.c masks.c measure.c
-  nodes.c report.c sealing.c tensors.c widths.c)
+  attention.c backend.c buffer.c device.c files.c fit.c graph.c history.c host/checks.c host/host.c
+  identity.c kept.c layer.c mapping.c masks.c measure.c models.c nodes.c report.c state.c tensors.c
+  widths.c)
 target_link_libraries(ggml-turboquant PRIVATE turboquant m ${CMAKE_DL_LIBS})
 tq_set_options(ggml-turboquant)
 set_target_properties(ggml-turboquant PROPERTIES

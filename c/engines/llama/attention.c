@@ -5,6 +5,7 @@
 #include <stdlib.h>
 
 #define LINE 64
+#define QUERY_SPACING 32 /* tokens between those that stand for a step */
 
 typedef struct slice_call {
     tq_attention_args args;
@@ -94,12 +95,39 @@ static void list_pages(layer *l, int64_t first_page, const sight *s, char **memo
     }
 }
 
-static void learn_from(const attention_node *node, int64_t stream_index, const sight *s, layer *l) {
-    keep_pages(l, stream_index, (node->cells + PAGE - 1) / PAGE);
-    for (int64_t token = 0; token < node->tokens; token++) {
-        if (s->sinks[token] >= 0)
-            mark_sink(l, stream_index * l->stream_pages * PAGE + s->sinks[token]);
+typedef struct step_sights {
+    const attention_node *node;
+    const sight *sights;
+    int64_t stream_cells;
+} step_sights;
+
+/* The slices divide the step's tokens in order. */
+static bool token_sees(const void *user, int64_t token, int64_t cell) {
+    const step_sights *step = user;
+    const int64_t slice = token / step->node->tokens;
+    return slice < step->node->slices &&
+           sees(&step->sights[slice], token % step->node->tokens, cell % step->stream_cells);
+}
+
+static void sample_queries(const attention_node *node, fit *f) {
+    const int64_t group = node->query_heads / node->kv_heads;
+    const size_t *strides = node->queries->nb;
+    for (int64_t token = node->tokens - 1; token >= 0; token -= QUERY_SPACING) {
+        for (int64_t head = 0; head < node->query_heads; head++) {
+            const char *query =
+                (const char *)node->queries->data + head * strides[2] + token * strides[1];
+            note_query(f, head / group, (const float *)query, node->scale);
+        }
+        f->queries += group;
     }
+}
+
+static void learn_from(const attention_node *node, const sight *sights, layer *l) {
+    for (int64_t slice = 0; slice < node->slices; slice++) {
+        keep_pages(l, stream_of_slice(node, slice), (node->cells + PAGE - 1) / PAGE);
+    }
+    link_step(l->history, token_sees, &(step_sights){node, sights, l->stream_pages * PAGE});
+    sample_queries(node, &l->fit);
 }
 
 static bool reserve(attention_calls *calls, const attention_node *node, const sight *sights,
@@ -133,6 +161,7 @@ tq_status prepare_attention(attention_calls *calls, const tensor *node, layer *l
         return fail(error, TQ_ERROR_MEMORY, "out of memory");
     }
 
+    learn_from(&attention, sights, l);
     char *memory = calls->memory;
     calls->slices = take(&memory, attention.slices, sizeof *calls->slices);
     calls->slice_count = attention.slices;
@@ -143,7 +172,6 @@ tq_status prepare_attention(attention_calls *calls, const tensor *node, layer *l
         if (s->end > attention.cells)
             return fail(error, TQ_ERROR_VALUE, "a row table leads out of the cache");
         const int64_t stream_index = stream_of_slice(&attention, slice);
-        learn_from(&attention, stream_index, s, l);
 
         slice_call *call = &calls->slices[slice];
         *call = (slice_call){describe_slice(node, &attention, slice),

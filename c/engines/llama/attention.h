@@ -12,7 +12,7 @@ typedef struct attention_calls {
     size_t bytes;
 } attention_calls;
 
-/* On one thread. It also learns from the node which pages are free, and which hold sinks. */
+/* On one thread. It also learns from the node which pages are free, and whose the new cells are. */
 tq_status prepare_attention(attention_calls *calls, const tensor *node, layer *l,
                             const sight *sights, int threads, tq_error *error);
 /* On every thread, once for each phase. */

@@ -4,6 +4,8 @@
 
 #include "host/host.h"
 
+/* Once the host has been found. It leaves a pointer to us in the host, for good. */
+void follow_host_threads(void);
 host_backend *start_backend(host_device *device, const char *parameters);
 /* What llama.cpp asks every back end for by name; NULL for any other. */
 void *backend_function(host_registry *registry, const char *name);

@@ -2,11 +2,13 @@
 
 #include <errno.h>
 #include <inttypes.h>
+#include <math.h>
 #include <stdlib.h>
 #include <string.h>
 
 #include "mapping.h"
 #include "report.h"
+#include "state.h"
 
 #define MIB 1048576.0
 
@@ -19,6 +21,7 @@ typedef struct arena {
     int64_t key_tensors;
     layer **layers;
     int64_t layer_count;
+    history *history;
     bool is_announced;
 } arena;
 
@@ -32,24 +35,27 @@ void announce_cache(const tensor *t) {
     arena *a = arena_of(owner_of(t)->buffer);
     if (a->is_announced || a->widths.is_measuring) return;
     a->is_announced = true;
-    int64_t compressed = 0, code_bytes = 0, values = 0, bytes = (int64_t)a->bytes;
+    int64_t compressed = 0, code_bytes = 0, row_bytes = 0; /* of a page, in all the layers */
     for (int64_t i = 0; i < a->layer_count; i++) {
         const layer *l = a->layers[i];
         if (!is_compressed(l)) continue;
-        const int64_t exact = page_row_bytes(&l->sides[KEYS]) + page_row_bytes(&l->sides[VALUES]);
         compressed++;
         code_bytes += l->page_bytes;
-        values += exact / 2;
-        bytes -= page_count(l) * exact - bytes_when_full(l);
+        row_bytes += page_row_bytes(&l->sides[KEYS]) + page_row_bytes(&l->sides[VALUES]);
     }
     if (compressed == 0) {
         announce("none of this cache's %" PRId64 " layers can be compressed", a->key_tensors);
         return;
     }
-    announce("active on %" PRId64 " of this cache's %" PRId64
-             " layers, at %.2f bits a value: %" PRId64 " cells take %.1f MiB when full, not %.1f",
-             compressed, a->key_tensors, 8 * (double)code_bytes / (double)values, a->cells,
-             (double)bytes / MIB, (double)a->bytes / MIB);
+    const layer *first = a->layers[0];
+    const double saving = (double)(row_bytes - code_bytes) / MIB, stock = (double)a->bytes / MIB;
+    const double sealed = fmax(0, (double)(first->stream_pages - usual_held_pages(a->history)));
+    const double held = fmin(sealed, (double)most_held_pages(a->history));
+    announce("active on %" PRId64 " of this cache's %" PRId64 " layers, at %.2f bits a value: "
+             "%" PRId64 " cells take %.1f MiB when full, not %.1f, and at most %.1f more for each "
+             "conversation",
+             compressed, a->key_tensors, 16 * (double)code_bytes / (double)row_bytes, a->cells,
+             stock - (double)first->stream_count * sealed * saving, stock, held * saving);
 }
 
 /* ---- Tensors arrive ---- */
@@ -59,6 +65,10 @@ static enum ggml_status add_layer(host_buffer *buffer, int64_t index, tensor *ke
     arena *a = arena_of(buffer);
     if (!open_widths(&a->widths)) return HOST_FAILED;
     if (!has_widths(&a->widths, index) || keys->ne[1] % PAGE != 0) return HOST_SUCCESS;
+    if (a->layer_count > 0 && (keys->ne[1] != a->layers[0]->stream_pages * PAGE ||
+                               keys->ne[2] != a->layers[0]->stream_count)) {
+        return HOST_SUCCESS; /* it cannot share the history */
+    }
     if (keys->type != HOST_F16 || values->type != HOST_F16) {
         report("the cache's types have to stay f16, which the plug-in then compresses: drop -ctk "
                "and -ctv");
@@ -66,6 +76,8 @@ static enum ggml_status add_layer(host_buffer *buffer, int64_t index, tensor *ke
     }
     if (!check_row_widths(&a->widths, index, keys->ne[0], values->ne[0])) return HOST_FAILED;
 
+    if (!a->history) a->history = create_history(keys->ne[2], keys->ne[1]);
+    if (!a->history) return HOST_NO_MEMORY;
     layer **layers =
         (layer **)realloc((void *)a->layers, (size_t)(a->layer_count + 1) * sizeof *layers);
     if (!layers) return HOST_NO_MEMORY;
@@ -74,6 +86,8 @@ static enum ggml_status add_layer(host_buffer *buffer, int64_t index, tensor *ke
         create_layer(index, keys->ne[2], keys->ne[1], (void *[]){keys->data, values->data},
                      (int64_t[]){(int64_t)keys->nb[1], (int64_t)values->nb[1]});
     if (!added) return HOST_NO_MEMORY;
+    added->history = a->history;
+    added->is_first = a->layer_count == 0;
     a->layers[a->layer_count++] = added;
     keys->extra = &added->sides[KEYS];
     values->extra = &added->sides[VALUES];
@@ -170,6 +184,7 @@ static void free_buffer(host_buffer *buffer) {
     arena *a = arena_of(buffer);
     for (int64_t i = 0; i < a->layer_count; i++) destroy_layer(a->layers[i]);
     free((void *)a->layers);
+    destroy_history(a->history);
     close_widths(&a->widths);
     unmap(a->base, a->bytes);
     free(a);

@@ -6,7 +6,7 @@
 
 #include "backend.h"
 #include "buffer.h"
-#include "measure.h"
+#include "models.h"
 #include "report.h"
 
 static host_object registry, device;
@@ -18,12 +18,28 @@ static bool is_probed_weight(const tensor *t) {
            strncmp(owner_of(t)->name, "cache_", strlen("cache_")) != 0;
 }
 
-static bool takes_node(host_device *self, const tensor *node) {
-    (void)self;
-    for (int i = 0; !is_view(node) && i < HOST_SOURCES; i++) {
-        if (is_probed_weight(node->src[i])) return false;
+/* The scheduler asks us first, so BLAS would never get the products that it gets without us. */
+static bool is_for_accelerator(const tensor *node) {
+    if (node->op != host.multiply || side_of(node->src[0]) || side_of(node->src[1])) return false;
+    host_buffer *weights = owner_of(node->src[0])->buffer;
+    for (size_t i = 0; weights && i < ggml.backend_dev_count(); i++) {
+        host_device *other = ggml.backend_dev_get(i);
+        if (ggml.backend_dev_type(other) == HOST_ACCELERATOR &&
+            ggml.backend_dev_supports_buft(other, WORD(weights, BUFFER_TYPE)) &&
+            ggml.backend_dev_supports_op(other, node)) {
+            return true;
+        }
     }
-    return ggml.backend_dev_supports_op(host.cpu, node);
+    return false;
+}
+
+static bool takes_node(host_device *self, const tensor *node) {
+    for (int i = 0; !is_view(node) && i < HOST_SOURCES; i++) {
+        if (!is_probed_weight(node->src[i])) continue;
+        notice_loading(self);
+        return false;
+    }
+    return ggml.backend_dev_supports_op(host.cpu, node) && !is_for_accelerator(node);
 }
 
 static bool takes_type(host_device *self, host_buffer_type *type) {
@@ -104,6 +120,7 @@ static bool start(void) {
     if (context) return true;
     if (!find_host()) return false;
     describe_objects();
+    follow_host_threads();
     const tq_context_options options = {.size = sizeof options, .threads = 1};
     tq_error error;
     return tq_context_create(&options, &context, &error) == TQ_OK || report("%s", error.message);
@@ -114,13 +131,14 @@ __attribute__((visibility("default"))) host_registry *ggml_backend_init(void); /
 
 host_registry *ggml_backend_init(void) {
     if (!start()) return NULL;
-    const char *model = getenv("TURBOQUANT_LLAMA_MEASURE");
-    if (model && *model) {
-        char *path = strdup(model);
+    expect_main_model();
+    const char *given = getenv("TURBOQUANT_LLAMA_MEASURE");
+    if (given && *given) {
+        char *path = strdup(given);
         unsetenv("TURBOQUANT_LLAMA_MEASURE"); /* once is enough */
-        const bool is_measured = path && measure_model((host_device *)&device, path);
+        /* The program was started for this alone, and would go on to report success. */
+        if (!path || !write_profile_of((host_device *)&device, path)) exit(EXIT_FAILURE);
         free(path);
-        if (!is_measured) return NULL;
     }
     return (host_registry *)&registry;
 }

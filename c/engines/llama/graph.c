@@ -26,9 +26,10 @@ typedef struct step {
 typedef struct run {
     host_graph *original, *graph;
     host_context *memory;
-    attention_calls *calls;
+    engine *engine;
     step *steps;
     int step_count;
+    bool has_outputs;
     atomic_int next_to_seal;
     atomic_bool has_failed; /* a node cannot return an error */
 } run;
@@ -50,7 +51,8 @@ static void prepare(tensor *node, int thread, int threads, void *argument) {
     }
     tq_error error;
     check(s,
-          prepare_attention(s->run->calls, s->node, s->attended, reader->sights, threads, &error),
+          prepare_attention(&s->run->engine->calls, s->node, s->attended, reader->sights, threads,
+                            &error),
           &error);
 }
 
@@ -59,7 +61,8 @@ static void attend(tensor *node, int thread, int threads, void *argument) {
     const step *s = argument;
     tq_error error;
     if (s->run->has_failed) return;
-    check(s, run_attention(s->run->calls, TQ_PHASE_PARTIAL, thread, threads, &error), &error);
+    check(s, run_attention(&s->run->engine->calls, TQ_PHASE_PARTIAL, thread, threads, &error),
+          &error);
 }
 
 static void reduce(tensor *node, int thread, int threads, void *argument) {
@@ -67,7 +70,8 @@ static void reduce(tensor *node, int thread, int threads, void *argument) {
     const step *s = argument;
     tq_error error;
     if (!s->run->has_failed) {
-        check(s, run_attention(s->run->calls, TQ_PHASE_REDUCE, thread, threads, &error), &error);
+        check(s, run_attention(&s->run->engine->calls, TQ_PHASE_REDUCE, thread, threads, &error),
+              &error);
     } else if (thread == 0) {
         memset(s->node->data, 0, ggml.nbytes(s->node)); /* the rest of the graph still runs */
     }
@@ -100,7 +104,7 @@ static bool is_first_to_attend(const step *s) {
     return s->attended != NULL;
 }
 
-/* Only a layer that has attended knows which of its new cells are sinks. */
+/* Only a layer that has attended has all the rows that the history knows of. */
 static void seal(tensor *node, int thread, int threads, void *argument) {
     (void)node, (void)thread, (void)threads;
     run *r = argument;
@@ -110,11 +114,22 @@ static void seal(tensor *node, int thread, int threads, void *argument) {
     }
 }
 
+/* It may come in a later part of the host's graph than attention. */
+static void note_outputs(tensor *node, int thread, int threads, void *argument) {
+    (void)node, (void)threads;
+    const step *s = argument;
+    const tensor *outputs = outputs_chosen_by(s->node);
+    engine *e = s->run->engine;
+    while (thread == 0 && e->stepping_count > 0) {
+        end_step(e->stepping[--e->stepping_count], outputs->data, outputs->ne[0]);
+    }
+}
+
 /* ---- Making our graph ---- */
 
 static step *add_step(run *r, int index) {
     step *added = &r->steps[r->step_count++];
-    *added = (step){.run = r, .index = index, .node = ggml.graph_node(r->original, index)};
+    *added = (step){.run = r, .index = index, .node = r->original->nodes[index]};
     return added;
 }
 
@@ -148,7 +163,8 @@ static bool add_attention(run *r, int index, layer *l) {
         ggml.graph_add_node(r->graph, s->node);
         return true;
     }
-    if (!is_compressed(l) && !apply_widths(w, l, s->node)) return false;
+    if (!is_compressed(l) && !apply_widths(w, l, r->original, s->node)) return false;
+    seal_restored_pages(l);
     s->mask_reader = first_with_same_mask(s);
     add_kernel(r, prepare, s, s->node->flags);
     add_kernel(r, attend, s, s->node->flags);
@@ -156,17 +172,24 @@ static bool add_attention(run *r, int index, layer *l) {
     return true;
 }
 
+static bool begin_step_of(engine *e, history *h, const tensor *cells) {
+    bool is_listed = false;
+    for (int i = 0; i < e->stepping_count; i++) is_listed |= e->stepping[i] == h;
+    if (!is_listed && e->stepping_count < MOST_CACHES) e->stepping[e->stepping_count++] = h;
+    return begin_step(h, cells->data, cells->ne[0]) || report("out of memory");
+}
+
 /* ggml's own kernel then writes the rows. */
 static bool add_write(run *r, tensor *node, side *s) {
     const tensor *cells = node->src[1];
     for (int64_t i = 0; i < cells->ne[0]; i++) {
-        const int64_t cell = *(const int64_t *)((const char *)cells->data + i * cells->nb[0]);
+        const int64_t cell = ((const int64_t *)cells->data)[i];
         if (cell < 0 || cell >= node->ne[1])
             return report("cell %" PRId64 " is not in the cache", cell);
         open_cell(s, cell);
     }
     ggml.graph_add_node(r->graph, node);
-    return true;
+    return !is_leading(s) || begin_step_of(r->engine, s->layer->history, cells);
 }
 
 static step *add_loan(run *r, int index, side *lent, int64_t first_cell, int64_t end_cell) {
@@ -188,7 +211,7 @@ static tensor *part_of(run *r, const tensor *whole, int axis, int64_t first, int
 
 /* The host would turn every cell of every stream, most of them by nothing. */
 static void add_shift(run *r, int index, side *keys) {
-    const tensor *node = ggml.graph_node(r->original, index);
+    const tensor *node = r->original->nodes[index];
     const int32_t *shifts = node->src[1]->data;
     const int64_t stream_cells = keys->layer->stream_pages * PAGE;
     for (int64_t start = 0; start < node->ne[2]; start += stream_cells) {
@@ -207,7 +230,7 @@ static void add_shift(run *r, int index, side *keys) {
 
 /* Only one layer at a time is decoded. */
 static void add_other(run *r, int index) {
-    tensor *node = ggml.graph_node(r->original, index);
+    tensor *node = r->original->nodes[index];
     side *sides[HOST_SOURCES + 1];
     const int count = sides_touched_by(node, sides), first = r->step_count;
     for (int i = 0; i < count; i++) {
@@ -235,8 +258,12 @@ static bool check_write(const tensor *node) {
 }
 
 static bool add_node(run *r, int index) {
-    tensor *node = ggml.graph_node(r->original, index);
+    tensor *node = r->original->nodes[index];
     if (writes_a_cache(node) && !check_write(node)) return false;
+    if (outputs_chosen_by(node) && !r->has_outputs) {
+        r->has_outputs = true;
+        add_kernel(r, note_outputs, add_step(r, index), node->flags);
+    }
     side *written = side_written_by(node);
     if (written) return add_write(r, node, written);
     layer *attended = layer_attended_by(node);
@@ -251,7 +278,7 @@ static bool add_node(run *r, int index) {
 }
 
 static bool add_nodes(run *r) {
-    const int nodes = ggml.graph_n_nodes(r->original);
+    const int nodes = r->original->n_nodes;
     int32_t flags = 0;
     for (int index = 0; index < nodes; index++) {
         if (!add_node(r, index)) return false;
@@ -259,37 +286,47 @@ static bool add_nodes(run *r) {
     for (int i = 0; i < r->step_count; i++) flags |= r->steps[i].node->flags;
     if (r->step_count > 0) add_kernel(r, seal, r, flags);
     for (int index = 0; index < nodes; index++) {
-        const tensor *node = ggml.graph_node(r->original, index);
+        const tensor *node = r->original->nodes[index];
         if (writes_a_cache(node)) announce_cache(node);
     }
     return true;
 }
 
 static size_t most_steps(host_graph *graph) {
-    size_t steps = 1;
+    size_t steps = 2; /* for the outputs, and for sealing */
     side *sides[HOST_SOURCES + 1];
-    for (int index = 0; index < ggml.graph_n_nodes(graph); index++) {
-        const tensor *node = ggml.graph_node(graph, index);
+    for (int index = 0; index < graph->n_nodes; index++) {
+        const tensor *node = graph->nodes[index];
         const side *shifted = side_shifted_by(node);
         steps += (size_t)(shifted ? shifted->layer->stream_count : sides_touched_by(node, sides));
     }
     return steps;
 }
 
-enum ggml_status run_graph(host_backend *cpu, host_graph *graph, attention_calls *calls) {
+/* An empty graph that knows how often the original uses each node: without that, ggml fuses none.
+ * Its list of nodes follows the struct, which shows how long that is. */
+static host_graph *graph_like(const host_graph *original, host_context *memory, size_t nodes) {
+    host_graph *graph = ggml.new_graph_custom(memory, nodes, false);
+    const size_t bytes = (size_t)((char *)graph->nodes - (char *)graph);
+    memcpy(graph + 1, original + 1, bytes - sizeof *graph);
+    return graph;
+}
+
+enum ggml_status run_graph(engine *e, host_graph *graph) {
     const size_t steps = most_steps(graph), own_nodes = TENSORS_FOR_A_STEP * steps;
-    const size_t nodes = (size_t)ggml.graph_n_nodes(graph) + own_nodes;
+    const size_t nodes = (size_t)graph->n_nodes + own_nodes;
     const size_t bytes =
         own_nodes * ggml.tensor_overhead() + ggml.graph_overhead_custom(nodes, false);
     void *memory = malloc(bytes); /* ggml would abort if it had to, and could not */
-    run r = {.original = graph, .calls = calls, .steps = calloc(steps, sizeof(step))};
+    run r = {.original = graph, .engine = e, .steps = calloc(steps, sizeof(step))};
     enum ggml_status status = HOST_NO_MEMORY;
     if (memory && r.steps) {
         r.memory = ggml.init((struct ggml_init_params){bytes, memory, true});
-        r.graph = ggml.new_graph_custom(r.memory, nodes, false);
-        status = add_nodes(&r) ? ggml.backend_graph_compute(cpu, r.graph) : HOST_FAILED;
+        r.graph = graph_like(graph, r.memory, nodes);
+        status = add_nodes(&r) ? ggml.backend_graph_compute(e->cpu, r.graph) : HOST_FAILED;
         ggml.free(r.memory);
         for (const step *s = r.steps; s < r.steps + r.step_count; s++) {
+            if (s->attended && is_compressed(s->attended)) warn_of_misfit(s->attended->fit.counts);
             if (s->sights) free_sights(s->sights, read_attention(s->node).slices);
         }
     }

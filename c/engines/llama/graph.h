@@ -6,6 +6,16 @@
 
 #include "attention.h"
 
-enum ggml_status run_graph(host_backend *cpu, host_graph *graph, attention_calls *calls);
+#define MOST_CACHES 8 /* of a context: one with sliding windows has two */
+
+/* What lasts from one graph of a context to the next. */
+typedef struct engine {
+    host_backend *cpu;
+    attention_calls calls;
+    history *stepping[MOST_CACHES]; /* they have yet to learn the step's outputs */
+    int stepping_count;
+} engine;
+
+enum ggml_status run_graph(engine *e, host_graph *graph);
 
 #endif

@@ -4,21 +4,8 @@
 #include <string.h>
 
 #include "mapping.h"
-#include "sealing.h"
 
 tq_context *context;
-
-static int64_t smaller(int64_t a, int64_t b) { return a < b ? a : b; }
-
-static bool has_row(const row_set *set, int64_t row) {
-    return set->words[row / 64] >> row % 64 & 1;
-}
-static void add_row(row_set *set, int64_t row) { set->words[row / 64] |= 1ULL << row % 64; }
-static void remove_row(row_set *set, int64_t row) { set->words[row / 64] &= ~(1ULL << row % 64); }
-
-static stream *stream_of(const side *s, int64_t p) {
-    return &s->streams[p / s->layer->stream_pages];
-}
 
 /* ---- A layer's life ---- */
 
@@ -31,8 +18,8 @@ layer *create_layer(int64_t index, int64_t streams, int64_t cells, void *const r
         side *s = &l->sides[kind];
         *s = (side){.layer = l, .kind = kind, .rows = rows[kind], .row_bytes = row_bytes[kind]};
         s->pages = calloc((size_t)page_count(l), sizeof *s->pages);
-        s->streams = calloc((size_t)streams, sizeof *s->streams);
-        if (!s->pages || !s->streams) {
+        s->used_pages = calloc((size_t)streams, sizeof *s->used_pages);
+        if (!s->pages || !s->used_pages) {
             destroy_layer(l);
             return NULL;
         }
@@ -50,18 +37,20 @@ static int64_t head_bytes(const tq_layer_profile *profile, int64_t head) {
                                profile->value_dim);
 }
 
-bool compress_layer(layer *l, const tq_layer_profile *profile) {
+bool compress_layer(layer *l, const tq_layer_profile *profile, fit_counts *counts) {
     int64_t page_bytes = 0;
     for (int64_t head = 0; head < profile->kv_heads; head++)
         page_bytes += head_bytes(profile, head);
     const size_t balance_bytes = (size_t)(profile->kv_heads * profile->key_dim) * sizeof(uint16_t);
     tq_tiled_page *first_page = calloc((size_t)profile->kv_heads, sizeof *first_page);
     uint16_t *balances = profile->balances ? malloc(balance_bytes) : NULL;
-    const bool has_tables = first_page && (balances || !profile->balances);
+    double *query_sums = calloc((size_t)(profile->kv_heads * profile->key_dim), sizeof(double));
+    const bool has_tables = first_page && query_sums && (balances || !profile->balances);
     uint8_t *codes = has_tables ? map_zeros((size_t)(page_count(l) * page_bytes)) : NULL;
     if (!codes) {
         free(first_page);
         free(balances);
+        free(query_sums);
         return false;
     }
 
@@ -80,6 +69,7 @@ bool compress_layer(layer *l, const tq_layer_profile *profile) {
     l->balances = balances;
     l->codes = codes;
     l->page_bytes = page_bytes;
+    l->fit = (fit){counts, profile->max_logit_error, profile->key_dim, 0, query_sums};
     return true;
 }
 
@@ -87,49 +77,104 @@ void destroy_layer(layer *l) {
     if (!l) return;
     for (int kind = 0; kind < SIDES; kind++) {
         free(l->sides[kind].pages);
-        free(l->sides[kind].streams);
+        free(l->sides[kind].used_pages);
     }
     unmap(l->codes, (size_t)(page_count(l) * l->page_bytes));
     free(l->first_page);
     free(l->balances);
+    free(l->fit.query_sums);
     free(l);
 }
 
-int64_t bytes_when_full(const layer *l) {
-    const int64_t exact_page = page_row_bytes(&l->sides[KEYS]) + page_row_bytes(&l->sides[VALUES]);
-    const int64_t sinks_and_window = smaller(1 + HOT_WINDOW / PAGE, l->stream_pages);
-    const int64_t sealed = is_compressed(l) ? l->stream_pages - sinks_and_window : 0;
-    return l->stream_count * (sealed * l->page_bytes + (l->stream_pages - sealed) * exact_page);
+/* ---- Between rows and codes ---- */
+
+static int64_t head_offset(const side *s, int64_t head) { return head * s->dim * 2; }
+
+static int64_t side_bytes(tq_format format, int64_t dim) {
+    return tq_tiled_page_bytes(format, format, dim, dim) / 2;
+}
+
+static uint8_t *codes_of(const side *s, int64_t p, int64_t head, size_t *bytes) {
+    const tq_tiled_page tiled = tiled_page_of(s->layer, p, head);
+    const int64_t keys_at = side_bytes(tiled.value_format, s->layer->sides[VALUES].dim);
+    *bytes = (size_t)(s->kind == KEYS ? side_bytes(tiled.key_format, s->dim) : keys_at);
+    return (uint8_t *)tiled.data + (s->kind == KEYS ? keys_at : 0);
+}
+
+/* Codes that sealing has accepted always decode. */
+void decode_rows(const side *s, int64_t p, int64_t first, int64_t count, uint8_t *to) {
+    for (int64_t head = 0; head < s->layer->heads; head++) {
+        const tq_tiled_page tiled = tiled_page_of(s->layer, p, head);
+        const int64_t at = head_offset(s, head);
+        tq_decode_tiled_args args = {.size = sizeof args,
+                                     .kv_heads = 1,
+                                     .key_dim = s->layer->sides[KEYS].dim,
+                                     .value_dim = s->layer->sides[VALUES].dim,
+                                     .pages = &tiled,
+                                     .first = first,
+                                     .count = count};
+        *(s->kind == KEYS ? &args.keys : &args.values) =
+            (tq_mutable_rows){to + at, count * s->row_bytes - at, TQ_FORMAT_F16, s->row_bytes};
+        tq_decode_tiled(context, &args, NULL, NULL);
+    }
+}
+
+/* After a failure the codes are of no use. */
+static bool encode_rows(const side *s, int64_t p) {
+    const page *known = &s->pages[p];
+    tq_status status = TQ_OK;
+    for (int64_t head = 0; status == TQ_OK && head < s->layer->heads; head++) {
+        const tq_tiled_page tiled = tiled_page_of(s->layer, p, head);
+        const int64_t at = head_offset(s, head);
+        tq_seal_tiled_args args = {.size = sizeof args,
+                                   .kv_heads = 1,
+                                   .key_dim = s->layer->sides[KEYS].dim,
+                                   .value_dim = s->layer->sides[VALUES].dim,
+                                   .pages = &tiled};
+        *(s->kind == KEYS ? &args.keys : &args.values) =
+            (tq_rows){rows_of(s, p) + at, page_row_bytes(s) - at, TQ_FORMAT_F16, s->row_bytes};
+        status = known->state != EXACT ? tq_update_tiled(context, &args, NULL)
+                 : known->is_restored  ? tq_recover_tiled(context, &args, NULL)
+                                       : tq_seal_tiled(context, &args, NULL, NULL);
+    }
+    return status == TQ_OK;
+}
+
+static void check_fit(const side *keys, int64_t p) {
+    uint16_t *decoded = malloc((size_t)(FIT_ROWS * keys->row_bytes));
+    if (!decoded) return;
+    decode_rows(keys, p, 0, FIT_ROWS, (uint8_t *)decoded);
+    for (int64_t head = 0; head < keys->layer->heads; head++) {
+        note_page(&keys->layer->fit, head, (const uint16_t *)rows_of(keys, p) + head * keys->dim,
+                  decoded + head * keys->dim, keys->row_bytes / 2);
+    }
+    free(decoded);
 }
 
 /* ---- Opening and sealing ---- */
 
-static void use_page(side *s, int64_t p) {
-    stream *owner = stream_of(s, p);
-    const int64_t through = p % s->layer->stream_pages + 1;
-    if (owner->used_pages < through) owner->used_pages = through;
-}
-
-static void open_page(side *s, int64_t p) {
+void open_page(side *s, int64_t p) {
     page *opened = &s->pages[p];
     if (opened->state == SEALED) decode_rows(s, p, 0, PAGE, rows_of(s, p));
     opened->state = opened->state == UNUSED || opened->state == EXACT ? EXACT : REOPENED;
-    use_page(s, p);
+    int64_t *used = &s->used_pages[p / s->layer->stream_pages];
+    if (*used <= p % s->layer->stream_pages) *used = p % s->layer->stream_pages + 1;
 }
 
+/* Once every row is new, the old codes would only take memory. */
 void open_cell(side *s, int64_t cell) {
     const int64_t p = cell / PAGE, row = cell % PAGE;
     page *opened = &s->pages[p];
     open_page(s, p);
-    stream_of(s, p)->clock += !has_row(&opened->written, row);
-    opened->written_at = stream_of(s, p)->clock;
-    add_row(&opened->written, row);
-    remove_row(&opened->sinks, row);
-    s->layer->is_restoring_keys = false;
-}
-
-void mark_sink(layer *l, int64_t cell) {
-    add_row(&l->sides[KEYS].pages[cell / PAGE].sinks, cell % PAGE);
+    opened->is_restored = false;
+    opened->written[row / 64] |= 1ULL << row % 64;
+    if (opened->state != REOPENED || ~(opened->written[0] & opened->written[1])) return;
+    opened->state = EXACT;
+    for (int64_t head = 0; head < s->layer->heads; head++) {
+        size_t bytes;
+        uint8_t *codes = codes_of(s, p, head, &bytes);
+        give_back(codes, bytes);
+    }
 }
 
 bool settle_page(layer *l, int64_t p) {
@@ -139,53 +184,86 @@ bool settle_page(layer *l, int64_t p) {
     return has_keys && has_values;
 }
 
-/* A page that cannot be sealed, since it holds a NaN, stays exact and waits for another turn. */
+/* A page that cannot be sealed, since it holds a NaN, stays exact. */
 static void seal_page(side *s, int64_t p) {
     page *sealed = &s->pages[p];
-    if (encode_rows(s, p)) {
-        give_back(rows_of(s, p), (size_t)page_row_bytes(s));
-        *sealed = (page){.state = SEALED, .sinks = sealed->sinks, .written_at = sealed->written_at};
-    } else {
+    if (!encode_rows(s, p)) {
         sealed->state = EXACT;
-        sealed->written_at = stream_of(s, p)->clock;
+        return;
+    }
+    if (s->kind == KEYS && sealed->state == EXACT && !sealed->is_restored) check_fit(s, p);
+    give_back(rows_of(s, p), (size_t)page_row_bytes(s));
+    *sealed = (page){.state = SEALED};
+}
+
+void seal_if_due(side *s, int64_t p) {
+    const page_state state = s->pages[p].state;
+    if (state != UNUSED && state != SEALED && is_compressed(s->layer) &&
+        !is_held(s->layer->history, p)) {
+        seal_page(s, p);
     }
 }
 
-static bool is_due(const side *s, int64_t p) {
-    const page *candidate = &s->pages[p];
-    const row_set *sinks = &s->layer->sides[KEYS].pages[p].sinks;
-    return candidate->state != UNUSED && candidate->state != SEALED &&
-           !(sinks->words[0] | sinks->words[1]) &&
-           stream_of(s, p)->clock - candidate->written_at >= HOT_WINDOW;
-}
-
-void seal_due_pages(side *s) {
-    const layer *l = s->layer;
-    for (int64_t index = 0; is_compressed(l) && index < l->stream_count; index++) {
-        const int64_t first = index * l->stream_pages;
-        for (int64_t p = first; p < first + s->streams[index].used_pages; p++) {
-            if (is_due(s, p)) seal_page(s, p);
+static void seal_pages(side *s, bool only_restored) {
+    for (int64_t index = 0; index < s->layer->stream_count; index++) {
+        const int64_t first = index * s->layer->stream_pages;
+        for (int64_t p = first; p < first + s->used_pages[index]; p++) {
+            if (!only_restored || s->pages[p].is_restored) seal_if_due(s, p);
+            s->pages[p].is_restored = false; /* if it is held, it was exact when saved */
         }
     }
 }
 
+void seal_due_pages(side *s) { seal_pages(s, false); }
+
+void seal_restored_pages(layer *l) {
+    for (int kind = 0; l->has_restored_pages && kind < SIDES; kind++) {
+        seal_pages(&l->sides[kind], true);
+    }
+    l->has_restored_pages = false;
+}
+
+/* ---- Streams ---- */
+
 static bool drop_pages(side *s, int64_t stream_index, int64_t kept) {
-    stream *owner = &s->streams[stream_index];
-    if (owner->used_pages <= kept) return false;
     const int64_t first = stream_index * s->layer->stream_pages + kept;
-    const int64_t count = owner->used_pages - kept;
+    const int64_t count = s->used_pages[stream_index] - kept;
+    if (count <= 0) return false;
     give_back(rows_of(s, first), (size_t)(count * page_row_bytes(s)));
     memset(&s->pages[first], 0, (size_t)count * sizeof *s->pages);
-    owner->used_pages = kept;
+    s->used_pages[stream_index] = kept;
     return true;
 }
 
 void keep_pages(layer *l, int64_t stream_index, int64_t kept) {
+    keep_cells(l->history, stream_index, kept * PAGE);
     const bool had_keys = drop_pages(&l->sides[KEYS], stream_index, kept);
     const bool had_values = drop_pages(&l->sides[VALUES], stream_index, kept);
     if (!is_compressed(l) || !(had_keys || had_values)) return;
     give_back(l->codes + (stream_index * l->stream_pages + kept) * l->page_bytes,
               (size_t)((l->stream_pages - kept) * l->page_bytes));
+}
+
+void copy_stream(side *s, int64_t from, int64_t to) {
+    if (is_leading(s)) copy_history(s->layer->history, from, to);
+    drop_pages(s, to, 0);
+    s->used_pages[to] = s->used_pages[from];
+    for (int64_t i = 0; i < s->used_pages[from]; i++) {
+        const int64_t source = from * s->layer->stream_pages + i;
+        const int64_t target = to * s->layer->stream_pages + i;
+        const page_state state = s->pages[source].state;
+        s->pages[target] = s->pages[source];
+        for (int64_t head = 0; state != UNUSED && state != EXACT && head < s->layer->heads;
+             head++) {
+            size_t bytes;
+            const uint8_t *codes = codes_of(s, source, head, &bytes);
+            uint8_t *copy = codes_of(s, target, head, &bytes);
+            memcpy(copy, codes, bytes);
+        }
+        if (state != UNUSED && state != SEALED) {
+            memcpy(rows_of(s, target), rows_of(s, source), (size_t)page_row_bytes(s));
+        }
+    }
 }
 
 /* ---- Other kernels ---- */
@@ -204,58 +282,4 @@ void take_page_back(side *s, int64_t p) {
     unsigned any = 0;
     for (int64_t i = 0; i < page_row_bytes(s) / 2; i++) any |= halves[i];
     if ((any & INT16_MAX) == 0) give_back(rows_of(s, p), (size_t)page_row_bytes(s));
-}
-
-/* ---- Saved state ---- */
-
-void read_bytes(side *s, int64_t offset, int64_t bytes, uint8_t *to) {
-    for (int64_t done = 0, part; done < bytes; done += part) {
-        const int64_t p = (offset + done) / page_row_bytes(s);
-        const int64_t within = (offset + done) % page_row_bytes(s);
-        part = smaller(bytes - done, page_row_bytes(s) - within);
-        const bool is_whole_rows = within % s->row_bytes == 0 && part % s->row_bytes == 0;
-        if (s->pages[p].state == SEALED && is_whole_rows) {
-            decode_rows(s, p, within / s->row_bytes, part / s->row_bytes, to + done);
-            continue;
-        }
-        if (s->pages[p].state == SEALED) open_page(s, p);
-        memcpy(to + done, rows_of(s, p) + within, (size_t)part);
-    }
-}
-
-/* The host restores a sequence's keys and then its values, each from the first cell on. That cell
- * is all that we learn of where the sequence starts. */
-void write_bytes(side *s, int64_t offset, int64_t bytes, const uint8_t *from, uint8_t filler) {
-    bool is_start = s->kind == KEYS && !s->layer->is_restoring_keys;
-    for (int64_t done = 0, part; done < bytes; done += part, is_start = false) {
-        const int64_t at = offset + done;
-        part = smaller(bytes - done, page_row_bytes(s) - at % page_row_bytes(s));
-        for (int64_t cell = at / s->row_bytes; cell * s->row_bytes < at + part; cell++) {
-            open_cell(s, cell);
-        }
-        if (from) {
-            memcpy(s->rows + at, from + done, (size_t)part);
-        } else {
-            memset(s->rows + at, filler, (size_t)part);
-        }
-        if (is_start) mark_sink(s->layer, at / s->row_bytes);
-        s->pages[at / page_row_bytes(s)].is_restored = true;
-        if ((at + part) % page_row_bytes(s) == 0) seal_due_pages(s);
-    }
-    s->layer->is_restoring_keys = s->kind == KEYS;
-}
-
-void copy_stream(side *s, int64_t from, int64_t to) {
-    drop_pages(s, to, 0);
-    s->streams[to] = s->streams[from];
-    for (int64_t i = 0; i < s->streams[from].used_pages; i++) {
-        const int64_t source = from * s->layer->stream_pages + i;
-        const int64_t target = to * s->layer->stream_pages + i;
-        const page_state state = s->pages[source].state;
-        s->pages[target] = s->pages[source];
-        if (state != UNUSED && state != EXACT) copy_codes(s, source, target);
-        if (state != UNUSED && state != SEALED) {
-            memcpy(rows_of(s, target), rows_of(s, source), (size_t)page_row_bytes(s));
-        }
-    }
 }

@@ -28,7 +28,6 @@ static const int32_t *table_row(const attention_node *node, int64_t slice) {
 
 /* Fills in the sight in terms of columns. */
 static void read_columns(const attention_node *node, int64_t slice, sight *s) {
-    const int32_t *table = table_row(node, slice);
     const row_summary top = summarize(mask_row(node, slice, 0), node->mask->ne[0]);
     s->first = node->mask->ne[0];
     s->is_causal = top.seen > 0 && top.first % PAGE == 0;
@@ -38,9 +37,7 @@ static void read_columns(const attention_node *node, int64_t slice, sight *s) {
             token ? summarize(mask_row(node, slice, token), node->mask->ne[0]) : top;
         s->is_causal &= !row.has_bias && row.first == top.first && row.seen == top.seen + token &&
                         row.end == row.first + row.seen;
-        s->sinks[token] = NO_SINK;
         if (row.seen == 0) continue;
-        if (row.seen <= SINK_TOKENS) s->sinks[token] = table ? table[row.end - 1] : row.end - 1;
         if (row.first < s->first) s->first = row.first;
         if (row.end > s->end) s->end = row.end;
     }
@@ -83,8 +80,6 @@ static bool order_by_cell(const attention_node *node, int64_t slice, sight *s) {
 }
 
 static bool read_slice(const attention_node *node, int64_t slice, sight *s) {
-    s->sinks = calloc((size_t)node->tokens, sizeof *s->sinks);
-    if (!s->sinks) return false;
     read_columns(node, slice, s);
     const int32_t *table = table_row(node, slice);
     if (table && !lists_whole_pages_in_order(table, s)) return order_by_cell(node, slice, s);
@@ -109,10 +104,14 @@ sight *read_masks(const attention_node *node) {
     return sights;
 }
 
+bool sees(const sight *s, int64_t token, int64_t cell) {
+    if (cell < s->first || cell >= s->end) return false;
+    if (s->is_causal) return cell - s->first <= s->query_position + token;
+    const char *row = (const char *)s->mask.data + token * s->mask.row_stride;
+    return ((const uint16_t *)row)[cell - s->first] != HIDDEN;
+}
+
 void free_sights(sight *sights, int64_t slices) {
-    for (int64_t slice = 0; sights && slice < slices; slice++) {
-        free(sights[slice].by_cell);
-        free(sights[slice].sinks);
-    }
+    for (int64_t slice = 0; sights && slice < slices; slice++) free(sights[slice].by_cell);
     free(sights);
 }

@@ -4,9 +4,6 @@
 
 #include "nodes.h"
 
-#define SINK_TOKENS 4
-#define NO_SINK (-1)
-
 /* For one slice. Cells count from its stream's start, and positions from `first`. */
 typedef struct sight {
     int64_t first, end; /* no cell outside is seen; `first` starts a page */
@@ -15,11 +12,12 @@ typedef struct sight {
     int64_t query_position;
     tq_mask mask;
     uint16_t *by_cell; /* the mask, if the host's columns are not in the order of the cells */
-    int64_t *sinks;    /* for each query: its cell if it starts a sequence, or else NO_SINK */
 } sight;
 
 /* An array with one for each slice, or NULL when memory runs out. */
 sight *read_masks(const attention_node *node);
+/* Whether a query of the slice sees a cell. */
+bool sees(const sight *s, int64_t token, int64_t cell);
 void free_sights(sight *sights, int64_t slices);
 
 #endif

@@ -1,5 +1,6 @@
 #include "measure.h"
 
+#include <inttypes.h>
 #include <stdio.h>
 #include <stdlib.h>
 #include <string.h>
@@ -11,8 +12,10 @@
 static _Thread_local tq_profile *profile;
 /* [kv_heads][group][tokens][key_dim], for each layer that a later node has yet to read. */
 static _Thread_local float **gathered;
+static _Thread_local bool is_running;
+static _Thread_local int64_t quarters_shown;
 
-bool is_measuring(void) { return profile != NULL; }
+bool is_measuring(void) { return is_running; }
 
 /* ---- A layer ---- */
 
@@ -25,8 +28,8 @@ typedef struct readers {
 
 static readers find_readers(host_graph *graph, int index, const layer *l) {
     readers found = {0};
-    for (int i = 0; i < ggml.graph_n_nodes(graph); i++) {
-        const tensor *node = ggml.graph_node(graph, i);
+    for (int i = 0; i < graph->n_nodes; i++) {
+        const tensor *node = graph->nodes[i];
         if (layer_attended_by(node) == l) {
             const attention_node attention = read_attention(node);
             found.group += attention.query_heads / attention.kv_heads;
@@ -85,9 +88,15 @@ static tq_status measure_layer(const attention_node *node, const layer *l, reade
     return tq_profile_measure(context, profile, &args, error);
 }
 
+static void show_progress(int64_t done, int64_t layers) {
+    if (4 * done / layers <= quarters_shown) return;
+    quarters_shown = 4 * done / layers;
+    announce("measured %" PRId64 " of %" PRId64 " layers", done, layers);
+}
+
 tq_status measure_attention(host_graph *graph, int index, tq_error *error) {
-    const layer *l = layer_attended_by(ggml.graph_node(graph, index));
-    const attention_node node = read_attention(ggml.graph_node(graph, index));
+    const layer *l = layer_attended_by(graph->nodes[index]);
+    const attention_node node = read_attention(graph->nodes[index]);
     const readers all = find_readers(graph, index, l);
     const bool has_whole_text = node.tokens >= TQ_MIN_MEASURING_TOKENS && node.slices == 1;
     const bool is_in_model = l->index < tq_profile_layer_count(profile);
@@ -105,27 +114,30 @@ tq_status measure_attention(host_graph *graph, int index, tq_error *error) {
     const tq_status status = measure_layer(&node, l, all, error);
     free(*queries);
     *queries = NULL;
+    show_progress(l->index + 1, tq_profile_layer_count(profile));
     return status;
 }
 
 /* ---- The model ---- */
 
+/* Otherwise its profile has no entries, and so its cache stays as it is. */
+static bool can_run_text(const host_model *model) {
+    return !llama.model_has_encoder(model) &&
+           llama.vocab_type(llama.model_get_vocab(model)) != HOST_NO_VOCABULARY &&
+           llama.model_n_ctx_train(model) >= TQ_MIN_MEASURING_TOKENS;
+}
+
 /* Gives their number, or 0. */
 static int32_t tokenize(const host_model *model, int32_t *tokens, int32_t room) {
-    const host_vocabulary *vocabulary = llama.model_get_vocab(model);
-    if (llama.vocab_type(vocabulary) == HOST_NO_VOCABULARY)
-        return report("the model has no tokenizer");
     const char *text = tq_profile_text();
-    int32_t count =
-        llama.tokenize(vocabulary, text, (int32_t)strlen(text), tokens, room, true, false);
+    int32_t count = llama.tokenize(llama.model_get_vocab(model), text, (int32_t)strlen(text),
+                                   tokens, room, true, false);
     if (count > TQ_MEASURING_TOKENS) count = TQ_MEASURING_TOKENS;
     if (count > llama.model_n_ctx_train(model)) count = llama.model_n_ctx_train(model);
-    if (count < TQ_MIN_MEASURING_TOKENS) {
-        return report("measuring takes a context of %d tokens", TQ_MIN_MEASURING_TOKENS);
-    }
     tq_error error;
-    return tq_profile_repeat_passages(tokens, count, &error) == TQ_OK ? count
-                                                                      : report("%s", error.message);
+    return tq_profile_repeat_passages(tokens, count, &error) == TQ_OK
+               ? count
+               : report("the measuring text: %s", error.message);
 }
 
 static int32_t choose_threads(void) {
@@ -148,44 +160,59 @@ static bool run_model(host_model *model, int32_t *tokens, int32_t count) {
     if (!session) return report("llama.cpp cannot make a context for measuring");
     const int32_t threads = choose_threads();
     llama.set_n_threads(session, threads, threads);
-    const int32_t status = llama.decode(session, llama.batch_get_one(tokens, count));
+    const bool has_cache = llama.get_memory(session) != NULL;
+    const int32_t status =
+        has_cache ? llama.decode(session, llama.batch_get_one(tokens, count)) : 0;
     llama.free(session);
     return status == 0 || report("llama.cpp failed to run the measuring text");
 }
 
-static bool measure_loaded(host_model *model, const char *name, const char *output) {
-    if (llama.model_has_encoder(model)) return report("a model with an encoder is not served");
+static bool measure_loaded(host_model *model, const identity *id) {
     const int32_t layers = llama.model_n_layer(model),
                   room = 4 * (int32_t)strlen(tq_profile_text());
     tq_error error;
-    if (tq_profile_create(context, layers, name, &profile, &error) != TQ_OK)
+    if (tq_profile_create(context, layers, identity_as_text(id).text, &profile, &error) != TQ_OK)
         return report("%s", error.message);
+    if (!can_run_text(model)) return true;
     int32_t *tokens = calloc((size_t)room, sizeof *tokens);
     gathered = (float **)calloc((size_t)layers, sizeof *gathered);
     const int32_t count =
         tokens && gathered ? tokenize(model, tokens, room) : report("out of memory");
-    const bool is_done = count > 0 && run_model(model, tokens, count) &&
-                         (tq_profile_save_file(profile, output, &error) == TQ_OK ||
-                          report("cannot write %s: %s", output, error.message));
+    const bool is_done = count > 0 && run_model(model, tokens, count);
     for (int32_t i = 0; gathered && i < layers; i++) free(gathered[i]);
     free((void *)gathered);
     free(tokens);
-    tq_profile_destroy(profile);
-    profile = NULL;
     return is_done;
 }
 
-bool measure_model(host_device *device, const char *path) {
-    const char *output = getenv("TURBOQUANT_LLAMA_PROFILE"),
-               *name = getenv("TURBOQUANT_LLAMA_MODEL_NAME");
-    if (!output || !*output) return report("set TURBOQUANT_LLAMA_PROFILE to the file to write");
-    if (!find_llama()) return false;
+/* From one path, llama.cpp finds the other parts by their names. */
+static host_model *load(host_device *device, const char **paths, int count) {
+    if (!find_llama()) return NULL;
     llama.backend_init();
     struct llama_model_params parameters = llama.model_default_params();
     parameters.devices = (host_device *[]){device, NULL};
-    host_model *model = llama.model_load_from_file(path, parameters);
-    if (!model) return report("llama.cpp cannot load %s", path);
-    const bool is_done = measure_loaded(model, name ? name : path, output);
-    llama.model_free(model);
-    return is_done;
+    host_model *model = count == 1 ? llama.model_load_from_file(paths[0], parameters)
+                                   : llama.model_load_from_splits(paths, (size_t)count, parameters);
+    if (!model) report("llama.cpp cannot load %s", paths[0]);
+    return model;
+}
+
+tq_profile *measure_model(host_device *device, const model_files *files, const identity *id) {
+    announce("measuring the profile of %s, once: a prompt of 2,048 tokens", id->name);
+    is_running = true;
+    quarters_shown = 0;
+    profile = NULL;
+    host_model *model = load(device, (const char **)files->paths, files->count);
+    const bool is_done = model && measure_loaded(model, id);
+    if (model) llama.model_free(model);
+    is_running = false;
+    if (is_done) return profile;
+    tq_profile_destroy(profile);
+    return NULL;
+}
+
+bool load_and_free(host_device *device, const char *path) {
+    host_model *model = load(device, &path, 1);
+    if (model) llama.model_free(model);
+    return model != NULL;
 }

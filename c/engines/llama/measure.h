@@ -4,10 +4,12 @@
 
 #include <turboquant.h>
 
-#include "host/host.h"
+#include "identity.h"
 
-/* Writes the file that TURBOQUANT_LLAMA_PROFILE names, or says why it cannot and gives false. */
-bool measure_model(host_device *device, const char *path);
+/* It loads the model for itself. Both calls say why they fail. */
+tq_profile *measure_model(host_device *device, const model_files *files, const identity *id);
+/* Has the host load a model, which it does by way of our device. */
+bool load_and_free(host_device *device, const char *path);
 /* Whether this thread is within measure_model. */
 bool is_measuring(void);
 /* For the graph's nodes of attention, in order, when their inputs are ready. */

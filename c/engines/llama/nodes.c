@@ -95,7 +95,7 @@ side *side_written_by(const tensor *node) {
     const bool is_served = node->view_offs == 0 && node->ne[0] * 2 == s->row_bytes &&
                            (int64_t)node->nb[1] == s->row_bytes && node->ne[2] * node->ne[3] == 1 &&
                            cells->op == HOST_LEAF && cells->type == HOST_I64 &&
-                           !side_of(node->src[0]);
+                           cells->nb[0] == sizeof(int64_t) && !side_of(node->src[0]);
     return is_served ? s : NULL;
 }
 
@@ -108,6 +108,13 @@ side *side_shifted_by(const tensor *node) {
                            (int64_t)node->nb[2] == s->row_bytes && node->ne[2] == cells &&
                            node->ne[3] == 1 && shifts->op == HOST_LEAF && shifts->ne[0] == cells;
     return is_served ? s : NULL;
+}
+
+const tensor *outputs_chosen_by(const tensor *node) {
+    const tensor *indices = node->src[1];
+    const bool is_chosen = indices && indices->op == HOST_LEAF && indices->type == HOST_I32 &&
+                           strcmp(indices->name, "out_ids") == 0;
+    return is_chosen ? indices : NULL;
 }
 
 int sides_touched_by(const tensor *node, side *sides[HOST_SOURCES + 1]) {

@@ -1,15 +1,16 @@
-/* How wide a cache's heads are stored, as TURBOQUANT_LLAMA_PROFILE says. */
+/* How wide a cache's heads are stored, as its model's profile says. */
 #ifndef PLUGIN_WIDTHS_H
 #define PLUGIN_WIDTHS_H
 
-#include "host/host.h"
 #include "layer.h"
+#include "models.h"
 
-/* One of the three holds, once it is open. */
 typedef struct widths {
+    bool is_measuring; /* the layers stay exact, and there is no model */
+    const model *model;
+    bool is_model_sure; /* a graph has shown its weights */
     tq_profile *profile;
-    bool is_8_bits;    /* for every head, which is safe with no profile */
-    bool is_measuring; /* the layers stay exact */
+    fit_counts fit;
 } widths;
 
 /* The calls that give false have said why. */
@@ -19,6 +20,6 @@ bool has_widths(const widths *w, int64_t layer_index);
 /* The values in a cell's rows, which is all that is known when the cache is made. */
 bool check_row_widths(const widths *w, int64_t layer_index, int64_t keys, int64_t values);
 /* At a layer's first attention, whose node shows the heads and RoPE. */
-bool apply_widths(widths *w, layer *l, const tensor *attention);
+bool apply_widths(widths *w, layer *l, host_graph *graph, const tensor *attention);
 
 #endif

@@ -4,8 +4,6 @@ import argparse
 from pathlib import Path
 from typing import Any, NoReturn
 
-from .._profiles.finding import AUTO
-
 
 def add_parser(subparsers: Any) -> None:
     summary = "run llama-server or another of llama.cpp's programs with a compressed cache"
@@ -13,7 +11,7 @@ def add_parser(subparsers: Any) -> None:
         "llama",
         help=summary,
         description=summary,
-        usage="%(prog)s [--bits B | --profile FILE] [--source TREE] -- PROGRAM -m MODEL.gguf ...",
+        usage="%(prog)s [--bits B | --profile FILE] [--source TREE] -- PROGRAM ...",
     )
     size = parser.add_mutually_exclusive_group()
     size.add_argument("--bits", type=float, metavar="B", help="the most bits a value")
@@ -28,5 +26,4 @@ def add_parser(subparsers: Any) -> None:
 def run(arguments: argparse.Namespace) -> NoReturn:
     from ..llama._launcher import launch
 
-    choice = arguments.profile or (AUTO if arguments.bits is None else arguments.bits)
-    launch(arguments.command, choice, arguments.source)
+    launch(arguments.command, arguments.profile or arguments.bits, arguments.source)

@@ -10,6 +10,8 @@ import turboquant_c as tq
 
 from .._extras import needs_extra
 from .._native.library import lib
+from ..llama import _gguf
+from ..llama._launcher import find_profile
 from ..measure import memory
 from ..measure.engines import check_context
 from ..measure.memory import Layers, LayerShape, Sizer
@@ -28,12 +30,13 @@ class _Model:
     dtype: str
     limit: int | None = None  # of its context
     profile: tq.Profile | None = None
+    is_gguf: bool = False
 
 
 def add_parser(subparsers: Any) -> None:
     summary = "tabulate KV memory by context length, or find what fits in a budget"
     parser = subparsers.add_parser("plan", help=summary, description=summary)
-    parser.add_argument("--model", help="a hub name, a folder or a config.json")
+    parser.add_argument("--model", help="a hub name, a folder, a config.json or a GGUF file")
     shapes = parser.add_argument_group("in place of --model")
     shapes.add_argument("--layers", type=at_least(1), help="attention layers")
     shapes.add_argument("--kv-heads", type=at_least(1))
@@ -127,6 +130,8 @@ def _from_shapes(arguments: argparse.Namespace) -> _Model:
 def _from_model(arguments: argparse.Namespace) -> _Model:
     if any(getattr(arguments, name) for name in _SHAPES):
         raise ValueError("give --model or shapes, not both")
+    if _gguf.is_gguf(arguments.model):
+        return _from_gguf(arguments)
     with needs_extra("hf"):
         from ..measure.layers import dtype_of, layers_of
         from ..measure.loading import ModelSource
@@ -140,6 +145,20 @@ def _from_model(arguments: argparse.Namespace) -> _Model:
         profile = replace(source, dtype=model.dtype).runner().find_profile("auto")
     elif arguments.profile:
         profile = tq.Profile.load(arguments.profile)
+    return _with_profile(model, profile, arguments.bits)
+
+
+def _from_gguf(arguments: argparse.Namespace) -> _Model:
+    path = Path(arguments.model)
+    layers, limit = _gguf.read_shapes(path)
+    model = _Model(layers, "float16", limit, is_gguf=True)
+    if not arguments.profile:
+        return model
+    is_own = arguments.profile == "auto"
+    profile = find_profile(path) if is_own else tq.Profile.load(arguments.profile)
+    shapes = Counter(shape for shape, _ in memory.profiled_layers(profile))
+    if is_own or Counter(replace(x, sliding_window=None) for x in shapes.elements()) == layers:
+        model = replace(model, layers=shapes)  # it knows the sliding windows
     return _with_profile(model, profile, arguments.bits)
 
 
@@ -162,6 +181,8 @@ def _caches(
     arguments: argparse.Namespace, model: _Model, formats: list[str], min_tokens: int | None
 ) -> dict[str, Sizer]:
     options: dict[str, Any] = {"window_dtype": model.dtype}
+    if model.is_gguf:
+        options |= _gguf.CACHE_OPTIONS
     if min_tokens is not None:
         options["min_tokens"] = min_tokens
     caches = {name: memory.in_format(model.layers, name, **options) for name in formats}

@@ -7,6 +7,8 @@ from typing import Any
 
 import turboquant_c as tq
 
+from ..llama._gguf import is_gguf
+from ..llama._launcher import find_profile
 from ..measure.widths import WIDTHS, costs
 from .options import (
     add_model_arguments,
@@ -37,21 +39,31 @@ def add_parser(subparsers: Any) -> None:
 
 
 def run(arguments: argparse.Namespace) -> None:
-    output = arguments.output or Path(f"{Path(arguments.model).resolve().name}.tqp")
+    stem = Path(arguments.model).resolve().name.removesuffix(".gguf")
+    output = arguments.output or Path(f"{stem}.tqp")
     check_writable(output)
     check_drawable(arguments.plot)
-    source = model_source(arguments)
-    source.context_limit()  # so that a bad config is named before the weights are fetched
-    profile = source.runner().find_profile(arguments.bits or "auto")
+    name, profile = _find_profile(arguments)
     if arguments.tolerance:
         profile = profile.with_tolerance(arguments.tolerance)
     profile.save(output)
-    _print_profile(source.name, profile)
+    _print_profile(name, profile)
     print(f"\nWrote {output}")
     if arguments.plot:
         from ..measure.plot import draw_widths
 
         draw_widths(profile, arguments.plot)
+
+
+def _find_profile(arguments: argparse.Namespace) -> tuple[str, tq.Profile]:
+    if is_gguf(arguments.model):
+        profile = find_profile(Path(arguments.model), arguments.threads)
+        if not any(profile.layers):
+            raise ValueError(f"no layer of {arguments.model} can be compressed")
+        return arguments.model, profile.with_bits(arguments.bits) if arguments.bits else profile
+    source = model_source(arguments)
+    source.context_limit()  # so that a bad config is named before the weights are fetched
+    return source.name, source.runner().find_profile(arguments.bits or "auto")
 
 
 def _print_profile(name: str, profile: tq.Profile) -> None:

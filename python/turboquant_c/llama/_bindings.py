@@ -2,6 +2,7 @@
 
 import ctypes
 import os
+import tempfile
 import threading
 from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
@@ -9,6 +10,7 @@ from pathlib import Path
 from typing import Any
 
 from .._profiles.finding import AUTO, ProfileChoice
+from .._profiles.profile import Profile
 from . import _plugin
 
 _GPU_KINDS = 1, 2  # ggml's numbers for a GPU, and for one that shares the CPU's memory
@@ -87,12 +89,15 @@ def load(
             _plugin.say(_plugin.ON_A_GPU.format(gpu))
             return llama_cpp.Llama(str(model), flash_attn=True, **options)
 
-        def measure(variables: Mapping[str, str]) -> None:
-            with loaded(ggml, {**layout, **variables}):
-                pass
-
         choice = profile if profile is not None else AUTO if bits is None else bits
-        found = _plugin.profile_for(model, choice, measure, options.get("n_threads_batch"))
-        file, path = _plugin.nameless_file(found)
-        with file, loaded(ggml, {**layout, _plugin.PROFILE_VARIABLE: path}):
-            return llama_cpp.Llama(str(model), flash_attn=True, **options | {"n_gpu_layers": -1})
+        with tempfile.TemporaryDirectory() as folder:
+            if isinstance(choice, Profile):
+                choice.save(Path(folder, "profile"))
+                choice = Path(folder, "profile")
+            variables = {
+                _plugin.PROFILE_VARIABLE: _plugin.choice_as_text(choice),
+                "TURBOQUANT_LLAMA_THREADS": str(options.get("n_threads_batch") or 0),
+            }
+            with loaded(ggml, layout | variables):
+                options["n_gpu_layers"] = -1
+                return llama_cpp.Llama(str(model), flash_attn=True, **options)

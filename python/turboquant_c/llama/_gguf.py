@@ -1,73 +1,66 @@
-"""The little that the launcher has to know of a GGUF file."""
+"""What a GGUF file says of its model's cache."""
 
-import hashlib
-import os
-import struct
+from collections import Counter
 from pathlib import Path
-from typing import BinaryIO
+from typing import Any, NamedTuple
 
-from .._profiles.identity import ModelIdentity
+from .._extras import needs_extra
+from ..measure.memory import LayerShape
 
-_SAMPLES, _SAMPLE_BYTES = 256, 4096
-_ARRAY = 9  # the one other kind, 8, is a string
-_NUMBERS = {
-    0: "B",
-    1: "b",
-    2: "H",
-    3: "h",
-    4: "I",
-    5: "i",
-    6: "f",
-    7: "?",
-    10: "Q",
-    11: "q",
-    12: "d",
-}
+# A cache with these options is as large as one conversation gets in the plug-in, which keeps a
+# whole first page exact, and the three pages that end each of its last three prompts.
+CACHE_OPTIONS = {"min_tokens": 0, "sink_tokens": 128, "hot_window": 256 + 9 * 128}
 
 
-def _check_magic(file: BinaryIO) -> None:
-    if file.read(4) != b"GGUF":
-        raise ValueError(f"{file.name} is not a GGUF file")
+class Shapes(NamedTuple):
+    layers: dict[LayerShape, int]
+    context_limit: int | None
 
 
-def identity(path: Path) -> ModelIdentity:
-    """From samples of the whole file, so that a copy or a new name is measured only once."""
-    with path.open("rb") as file:
-        _check_magic(file)
-        size = file.seek(0, os.SEEK_END)
-        digest = hashlib.sha256(str(size).encode())
-        for start in range(0, size, max(size // _SAMPLES, _SAMPLE_BYTES)):
-            file.seek(start)
-            digest.update(file.read(_SAMPLE_BYTES))
-    return ModelIdentity(path.name, fingerprint=digest.hexdigest())
+def is_gguf(model: str) -> bool:
+    """By its first bytes, since the files in a download cache have no suffix."""
+    if not Path(model).is_file():
+        return model.lower().endswith(".gguf")
+    with open(model, "rb") as file:
+        return file.read(4) == b"GGUF" or model.lower().endswith(".gguf")
 
 
-def _number(file: BinaryIO, code: str) -> int:
-    return int(struct.unpack(f"<{code}", file.read(struct.calcsize(code)))[0])
+def _settings(path: Path) -> dict[str, Any]:
+    """Those of the model's architecture, without its name."""
+    with needs_extra("gguf"):
+        from gguf import GGUFReader
+    try:
+        fields = GGUFReader(path).fields
+        prefix = fields["general.architecture"].contents() + "."
+        return {
+            x.removeprefix(prefix): fields[x].contents() for x in fields if x.startswith(prefix)
+        }
+    except (ValueError, KeyError, IndexError, OverflowError) as error:
+        raise ValueError(f"{path} is not a model's GGUF file, or its first part: {error}") from None
 
 
-def _skip(file: BinaryIO, kind: int, count: int = 1) -> None:
-    if kind in _NUMBERS:
-        file.seek(count * struct.calcsize(_NUMBERS[kind]), os.SEEK_CUR)
-        return
-    for _ in range(count):
-        if kind == _ARRAY:
-            _skip(file, _number(file, "I"), _number(file, "Q"))
-        else:
-            file.seek(_number(file, "Q"), os.SEEK_CUR)
+def read_shapes(path: Path) -> Shapes:
+    """A sliding window is left out: only llama.cpp's code says which layers have one."""
+    settings = _settings(path)
+    if "attention.kv_lora_rank" in settings:
+        raise ValueError(f"{path} has latent attention, which the plug-in leaves as it is")
+    count = settings.get("block_count", 0)
 
+    def for_each_layer(name: str, default: Any) -> list[int]:
+        value = settings.get(name, default)
+        return value if isinstance(value, list) else [value] * count
 
-def setting(path: Path, name: str) -> int:
-    """A count among the architecture's settings, such as "context_length"."""
-    with path.open("rb") as file:
-        _check_magic(file)
-        try:
-            _version, _tensors, settings = struct.unpack("<IQQ", file.read(20))
-            for _ in range(settings):
-                key, kind = file.read(_number(file, "Q") % 2**16), _number(file, "I")
-                if key.partition(b".")[2] == name.encode():
-                    return _number(file, _NUMBERS[kind])
-                _skip(file, kind)
-        except (struct.error, KeyError, OverflowError, OSError, RecursionError, ValueError):
-            raise ValueError(f"{path} is cut short or damaged") from None
-    raise ValueError(f"{path} does not give a model's {name}")
+    heads = for_each_layer("attention.head_count", 0)
+    kv_heads = for_each_layer("attention.head_count_kv", heads)
+    own = count - settings.get("attention.shared_kv_layers", 0)
+    own -= settings.get("nextn_predict_layers", 0)
+    interval = settings.get("full_attention_interval", 1)  # the layers between are recurrent
+    layers: Counter[LayerShape] = Counter()
+    for layer in range(interval - 1, own, interval):
+        if heads[layer] and kv_heads[layer]:
+            usual = settings.get("embedding_length", 0) // heads[layer]
+            dims = (settings.get(f"attention.{side}_length", usual) for side in ("key", "value"))
+            layers[LayerShape(kv_heads[layer], *dims)] += 1
+    if not layers:
+        raise ValueError(f"{path} has no layer with keys and values")
+    return Shapes(layers, settings.get("context_length"))

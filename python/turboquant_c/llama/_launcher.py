@@ -1,4 +1,4 @@
-"""Starting one of llama.cpp's programs with the plug-in."""
+"""Starting one of llama.cpp's programs with the plug-in, which finds the profiles itself."""
 
 import errno
 import os
@@ -6,74 +6,107 @@ import re
 import shutil
 import signal
 import subprocess
+import tempfile
 from collections.abc import Mapping, Sequence
-from functools import partial
 from pathlib import Path
 from typing import NoReturn
 
-from .._profiles.finding import ProfileChoice, is_measured
 from .._profiles.profile import Profile
 from . import _arguments, _plugin
 from ._arguments import Command
 
-_LOG_LINES = 3  # of llama.cpp's own errors, in a message
+_MEASURERS = ["llama-completion"], ["llama-server"], ["llama-cli"], ["llama", "serve"]
 
 
-def _list_devices(command: Command, variables: Mapping[str, str]) -> list[str]:
-    """The GPUs. Listing them loads the plug-in, which then has to be among them."""
-    program = command.words[0]
-    run = subprocess.run(
-        [program, "--list-devices"],
-        env={**command.environment, **variables},
-        stdin=subprocess.DEVNULL,
-        capture_output=True,
-        text=True,
-        errors="replace",
-    )
-    devices = re.findall(r"^ +(\S+): .*\([1-9]\d* MiB, ", run.stdout, re.MULTILINE)
-    if _plugin.DEVICE in devices:
-        return [device for device in devices if device != _plugin.DEVICE]
-    ours = re.findall(r"^turboquant: error: (.*)", run.stderr, re.MULTILINE)
-    theirs = re.findall(
-        r"^(?!turboquant|load_backend: .*NULL).*(?:error|failed).*", run.stderr, re.MULTILINE
-    )
-    unheard = f"`{program} --list-devices` gave status {run.returncode}, without the plug-in"
-    raise ValueError("; ".join([*dict.fromkeys(ours or [unheard]), *theirs[:_LOG_LINES]]))
-
-
-def _execute(command: Command) -> NoReturn:
-    signal.signal(signal.SIGPIPE, signal.SIG_DFL)  # Python ignores it, and that is inherited
-    os.execvpe(command.words[0], command.words, command.environment)
-
-
-def launch(words: Sequence[str], choice: ProfileChoice, source: Path | None) -> NoReturn:
-    if not shutil.which(words[0]):
-        raise FileNotFoundError(errno.ENOENT, "no such program", words[0])
+def _with_plugin(words: Sequence[str], source: Path | None) -> Command:
     command = Command(words)
     plugin = str(_plugin.plugin_path())
     if (other := command.environment.get("GGML_BACKEND_PATH") or plugin) != plugin:
         raise ValueError(f"GGML_BACKEND_PATH names {other}, and llama.cpp loads only one")
     command.environment |= {"GGML_BACKEND_PATH": plugin, **_plugin.layout_variables(source)}
+    return command
 
-    gpus = [*_list_devices(command, {}), *command.values(_arguments.REMOTE)]
+
+def _list_devices(command: Command) -> list[str]:
+    """Listing them loads the plug-in. If that refuses, its reason is raised."""
+    run = subprocess.run(
+        [*command.start, "--list-devices"],
+        env=command.environment,
+        stdin=subprocess.DEVNULL,
+        capture_output=True,
+        text=True,
+        errors="replace",
+    )
+    if reasons := re.findall(r"^turboquant: error: (.*)", run.stderr, re.MULTILINE):
+        raise ValueError("; ".join(dict.fromkeys(reasons)))
+    return re.findall(r"^ +(\S+): .*\([1-9]\d* MiB, ", run.stdout, re.MULTILINE)
+
+
+def _execute(words: Sequence[str], environment: Mapping[str, str]) -> NoReturn:
+    signal.signal(signal.SIGPIPE, signal.SIG_DFL)  # Python ignores it, and that is inherited
+    os.execvpe(words[0], list(words), environment)
+
+
+def _reason_to_stand_aside(command: Command) -> str | None:
+    if command.program == "ollama":
+        return "Ollama exports none of llama.cpp's functions to a plug-in, so it runs unchanged"
+    devices = _list_devices(command)
+    if _plugin.DEVICE not in devices:
+        return f"{command.program} does not list the plug-in as a device, so it runs unchanged"
+    gpus = [x for x in (*devices, command.value(_arguments.REMOTE)) if x and x != _plugin.DEVICE]
     if gpus and not _arguments.wants_the_cpu(command):
-        _plugin.say(f"{_plugin.ON_A_GPU.format(gpus[0])}. Pass -dev none to run on the CPU")
-        _execute(Command(words))
-    _arguments.refuse_bypasses(command)
+        return f"{_plugin.ON_A_GPU.format(gpus[0])}. Pass -dev none to run on the CPU"
+    return None
 
-    models = command.values(_arguments.MODEL)
-    if len(set(models)) > 1:
-        raise ValueError("a profile is for one model, so give -m once")
-    model = Path(models[0]) if models else None
-    if model:
-        threads = command.value(_arguments.THREADS)
-        profile = _plugin.profile_for(model, choice, partial(_list_devices, command), threads)
-    elif is_measured(choice):
-        raise ValueError("name the model's GGUF file with -m, or give --profile")
-    else:
-        profile = Profile.load(str(choice))
 
-    _arguments.use_the_plugin(command, model)
-    file, command.environment[_plugin.PROFILE_VARIABLE] = _plugin.nameless_file(profile)
-    os.set_inheritable(file.fileno(), True)
-    _execute(command)
+def launch(words: Sequence[str], choice: Path | float | None, source: Path | None) -> NoReturn:
+    """`choice` is a profile's file, a size in bits, or None for each model's own profile."""
+    if not shutil.which(words[0]):
+        raise FileNotFoundError(errno.ENOENT, "no such program", words[0])
+    command = _with_plugin(words, source)
+    if choice is not None:
+        command.environment[_plugin.PROFILE_VARIABLE] = _plugin.choice_as_text(choice)
+    if reason := _reason_to_stand_aside(command):
+        _plugin.say(reason)
+        _execute(words, os.environ)
+    _arguments.use_the_plugin(command)
+    _execute([*command.start, *command.arguments], command.environment)
+
+
+def find_profile(model: Path, threads: int | None = None) -> Profile:
+    """The model's own, kept or else measured by the llama.cpp on the PATH."""
+    model.open("rb").close()
+    words = next((words for words in _MEASURERS if shutil.which(words[0])), None)
+    if not words:
+        raise ValueError("measuring a GGUF file needs llama.cpp: put llama-server on the PATH")
+    with tempfile.TemporaryDirectory() as folder:
+        output = Path(folder, "profile")
+        variables = _with_plugin(words, None).environment | {
+            "TURBOQUANT_LLAMA_MEASURE": str(model),
+            "TURBOQUANT_LLAMA_THREADS": str(threads or 0),
+            _plugin.PROFILE_VARIABLE: str(output),
+        }
+        errors = _relay([*words, "--list-devices"], variables)
+        if not output.exists():
+            raise ValueError("; ".join(errors) or f"{words[0]} has ended without measuring {model}")
+        return Profile.load(output)
+
+
+def _relay(words: Sequence[str], environment: Mapping[str, str]) -> list[str]:
+    """Runs a program, shows the plug-in's progress, and gives its errors. A signal ends both."""
+    errors = []
+    quiet = subprocess.DEVNULL
+    with subprocess.Popen(
+        words, env=environment, stdin=quiet, stdout=quiet, stderr=subprocess.PIPE, errors="replace"
+    ) as process:
+        previous = signal.signal(signal.SIGTERM, signal.default_int_handler)
+        try:
+            for line in process.stderr or ():
+                if error := re.search(r"turboquant: error: (.*)", line):
+                    errors.append(error[1])
+                elif progress := re.search(r"turboquant: (.*)", line):
+                    _plugin.say(progress[1])
+        finally:
+            process.kill()
+            signal.signal(signal.SIGTERM, previous)
+    return errors

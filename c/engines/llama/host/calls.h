@@ -11,6 +11,7 @@ typedef struct ggml_backend_buffer_type host_buffer_type;
 typedef struct ggml_backend_device host_device;
 typedef struct ggml_backend_reg host_registry;
 typedef struct ggml_threadpool host_pool;
+typedef struct gguf_context host_gguf;
 typedef struct llama_context host_session;
 typedef struct llama_model host_model;
 typedef struct llama_vocab host_vocabulary;
@@ -25,16 +26,19 @@ typedef void (*host_kernel)(tensor *node, int thread, int threads, void *argumen
     X(host_context *, init, (struct ggml_init_params))                                             \
     X(void, free, (host_context *))                                                                \
     X(size_t, nbytes, (const tensor *))                                                            \
+    X(const char *, get_name, (const tensor *))                                                    \
     X(size_t, tensor_overhead, (void))                                                             \
     X(size_t, graph_overhead_custom, (size_t, bool))                                               \
     X(host_graph *, new_graph_custom, (host_context *, size_t, bool))                              \
-    X(int, graph_n_nodes, (host_graph *))                                                          \
-    X(tensor *, graph_node, (host_graph *, int))                                                   \
+    X(tensor **, graph_nodes, (host_graph *))                                                      \
     X(void, graph_add_node, (host_graph *, tensor *))                                              \
     X(tensor *, custom_4d,                                                                         \
       (host_context *, enum ggml_type, int64_t, int64_t, int64_t, int64_t, tensor **, int,         \
        host_kernel, int, void *))                                                                  \
     X(struct ggml_threadpool_params, threadpool_params_default, (int))                             \
+    X(size_t, backend_dev_count, (void))                                                           \
+    X(host_device *, backend_dev_get, (size_t))                                                    \
+    X(enum ggml_backend_dev_type, backend_dev_type, (host_device *))                               \
     X(host_device *, backend_dev_by_type, (enum ggml_backend_dev_type))                            \
     X(host_registry *, backend_dev_backend_reg, (host_device *))                                   \
     X(host_buffer_type *, backend_dev_buffer_type, (host_device *))                                \
@@ -44,15 +48,33 @@ typedef void (*host_kernel)(tensor *node, int thread, int threads, void *argumen
     X(bool, backend_dev_supports_buft, (host_device *, host_buffer_type *))                        \
     X(void *, backend_reg_get_proc_address, (host_registry *, const char *))                       \
     X(host_buffer *, backend_buft_alloc_buffer, (host_buffer_type *, size_t))                      \
+    X(bool, backend_buffer_is_host, (host_buffer *))                                               \
     X(void, backend_buffer_free, (host_buffer *))                                                  \
     X(enum ggml_status, backend_graph_compute, (host_backend *, host_graph *))                     \
     X(void, backend_free, (host_backend *))
+
+/* X(result, name after gguf_, parameters) */
+#define GGUF_FUNCTIONS(X)                                                                          \
+    X(host_gguf *, init_from_file, (const char *, struct gguf_init_params))                        \
+    X(void, free, (host_gguf *))                                                                   \
+    X(int64_t, find_key, (const host_gguf *, const char *))                                        \
+    X(enum gguf_type, get_kv_type, (const host_gguf *, int64_t))                                   \
+    X(uint16_t, get_val_u16, (const host_gguf *, int64_t))                                         \
+    X(uint32_t, get_val_u32, (const host_gguf *, int64_t))                                         \
+    X(const char *, get_val_str, (const host_gguf *, int64_t))                                     \
+    X(size_t, get_data_offset, (const host_gguf *))                                                \
+    X(int64_t, get_n_tensors, (const host_gguf *))                                                 \
+    X(const char *, get_tensor_name, (const host_gguf *, int64_t))                                 \
+    X(enum ggml_type, get_tensor_type, (const host_gguf *, int64_t))                               \
+    X(size_t, get_tensor_offset, (const host_gguf *, int64_t))                                     \
+    X(size_t, get_tensor_size, (const host_gguf *, int64_t))
 
 /* X(result, name after llama_, parameters). Only measuring needs them. */
 #define LLAMA_FUNCTIONS(X)                                                                         \
     X(void, backend_init, (void))                                                                  \
     X(struct llama_model_params, model_default_params, (void))                                     \
     X(host_model *, model_load_from_file, (const char *, struct llama_model_params))               \
+    X(host_model *, model_load_from_splits, (const char **, size_t, struct llama_model_params))    \
     X(void, model_free, (host_model *))                                                            \
     X(int32_t, model_n_ctx_train, (const host_model *))                                            \
     X(int32_t, model_n_layer, (const host_model *))                                                \
@@ -64,6 +86,7 @@ typedef void (*host_kernel)(tensor *node, int thread, int threads, void *argumen
     X(struct llama_context_params, context_default_params, (void))                                 \
     X(host_session *, init_from_model, (host_model *, struct llama_context_params))                \
     X(void, free, (host_session *))                                                                \
+    X(struct llama_memory_i *, get_memory, (const host_session *))                                 \
     X(void, set_n_threads, (host_session *, int32_t, int32_t))                                     \
     X(struct llama_batch, batch_get_one, (int32_t *, int32_t))                                     \
     X(int32_t, decode, (host_session *, struct llama_batch))

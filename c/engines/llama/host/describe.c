@@ -8,9 +8,11 @@
 #include <stdio.h>
 
 #include <ggml-backend.h>
+#include <gguf.h>
 #include <llama.h>
 #if __has_include(<ggml-backend-impl.h>)
 #include <ggml-backend-impl.h>
+#include <ggml-impl.h>
 #define HAS_LAYOUT
 #endif
 
@@ -18,12 +20,15 @@
 
 #define ggml_backend_dev_props our_ggml_backend_dev_props
 #define ggml_backend_dev_type our_ggml_backend_dev_type
+#define ggml_cgraph our_ggml_cgraph
 #define ggml_init_params our_ggml_init_params
 #define ggml_op our_ggml_op
 #define ggml_status our_ggml_status
 #define ggml_tensor our_ggml_tensor
 #define ggml_threadpool_params our_ggml_threadpool_params
 #define ggml_type our_ggml_type
+#define gguf_init_params our_gguf_init_params
+#define gguf_type our_gguf_type
 #define llama_batch our_llama_batch
 #define llama_context_params our_llama_context_params
 #define llama_model_params our_llama_model_params
@@ -31,12 +36,15 @@
 #include "types.h"
 #undef ggml_backend_dev_props
 #undef ggml_backend_dev_type
+#undef ggml_cgraph
 #undef ggml_init_params
 #undef ggml_op
 #undef ggml_status
 #undef ggml_tensor
 #undef ggml_threadpool_params
 #undef ggml_type
+#undef gguf_init_params
+#undef gguf_type
 #undef llama_batch
 #undef llama_context_params
 #undef llama_model_params
@@ -79,6 +87,8 @@ SAME_MEMBER(ggml_backend_dev_props, memory_free);
 SAME_MEMBER(ggml_backend_dev_props, memory_total);
 SAME_MEMBER(ggml_backend_dev_props, type);
 SAME_MEMBER(ggml_backend_dev_props, caps.buffer_from_host_ptr);
+SAME_MEMBER(gguf_init_params, no_alloc);
+SAME_MEMBER(gguf_init_params, ctx);
 SAME_MEMBER(llama_model_params, devices);
 SAME_MEMBER(llama_context_params, n_ctx);
 SAME_MEMBER(llama_context_params, n_batch);
@@ -99,14 +109,20 @@ SAME_NUMBER(GGML_TYPE_I64, HOST_I64);
 SAME_NUMBER(GGML_OP_NONE, HOST_LEAF);
 SAME_NUMBER(GGML_BACKEND_DEVICE_TYPE_CPU, HOST_CPU);
 SAME_NUMBER(GGML_BACKEND_DEVICE_TYPE_GPU, HOST_GPU);
+SAME_NUMBER(GGML_BACKEND_DEVICE_TYPE_ACCEL, HOST_ACCELERATOR);
 SAME_NUMBER(GGML_N_TASKS_MAX, HOST_ALL_THREADS);
 SAME_NUMBER(GGML_ROPE_TYPE_NORMAL, HOST_ROPE_INTERLEAVED);
+SAME_NUMBER(GGUF_TYPE_UINT16, HOST_GGUF_U16);
+SAME_NUMBER(GGUF_TYPE_UINT32, HOST_GGUF_U32);
+SAME_NUMBER(GGUF_TYPE_STRING, HOST_GGUF_TEXT);
 SAME_NUMBER(LLAMA_VOCAB_TYPE_NONE, HOST_NO_VOCABULARY);
 
 #pragma GCC diagnostic ignored "-Wdeprecated-declarations"
 #define SAME_GGML_FUNCTION(result, name, parameters) SAME_TYPE(ggml_##name, result parameters)
+#define SAME_GGUF_FUNCTION(result, name, parameters) SAME_TYPE(gguf_##name, result parameters)
 #define SAME_LLAMA_FUNCTION(result, name, parameters) SAME_TYPE(llama_##name, result parameters)
 GGML_FUNCTIONS(SAME_GGML_FUNCTION)
+GGUF_FUNCTIONS(SAME_GGUF_FUNCTION)
 LLAMA_FUNCTIONS(SAME_LLAMA_FUNCTION)
 
 #ifdef HAS_LAYOUT
@@ -114,6 +130,8 @@ LLAMA_FUNCTIONS(SAME_LLAMA_FUNCTION)
     SAME_TYPE(MEMBER(object, member), type)                                                        \
     _Static_assert(sizeof(object) <= HOST_OBJECT_WORDS * sizeof(void *), #object " has grown");
 HOST_WORDS(SAME_WORD)
+SAME_MEMBER(ggml_cgraph, n_nodes);
+SAME_MEMBER(ggml_cgraph, nodes);
 _Static_assert(offsetof(host_registry, api_version) == 0, "the API's number has moved");
 
 #define INDEX_OF(word, object, member, type) offsetof(object, member) / sizeof(void *),

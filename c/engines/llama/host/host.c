@@ -5,12 +5,14 @@
 #include <string.h>
 
 #include "../report.h"
+#include "checks.h"
 #include "layouts.h"
 
 #define TEACHING "turboquant-c llama --source TREE -- PROGRAM ..."
 #define MOST_OPERATIONS 80 /* every release has more, and has those that we look for among them */
 
 struct ggml_functions ggml;
+struct gguf_functions gguf;
 struct llama_functions llama;
 struct host host;
 
@@ -21,13 +23,26 @@ static bool find_function(const char *name, void *pointer) {
            report("the program has no %s: it has to use llama.cpp as shared libraries", name);
 }
 
+/* The host's CPU back end comes to point at us, and ggml may close a plug-in before that. */
+static bool stay_loaded(void) {
+    Dl_info self;
+    return (dladdr(&host, &self) && dlopen(self.dli_fname, RTLD_NOW | RTLD_NODELETE)) ||
+           report("cannot keep the plug-in loaded");
+}
+
 #define FIND_GGML(result, name, parameters) &&find_function("ggml_" #name, (void *)&ggml.name)
+#define FIND_GGUF(result, name, parameters) &&find_function("gguf_" #name, (void *)&gguf.name)
 #define FIND_LLAMA(result, name, parameters) &&find_function("llama_" #name, (void *)&llama.name)
 
 bool find_llama(void) { return true LLAMA_FUNCTIONS(FIND_LLAMA); }
 
 void *cpu_function(const char *name) {
     return ggml.backend_reg_get_proc_address(ggml.backend_dev_backend_reg(host.cpu), name);
+}
+
+int64_t find_gguf_key(const host_gguf *file, const char *name, enum gguf_type type) {
+    const int64_t key = gguf.find_key(file, name);
+    return key >= 0 && gguf.get_kv_type(file, key) == type ? key : -1;
 }
 
 /* The first line that describe.c prints. */
@@ -50,43 +65,35 @@ static bool parse_layout(const char *text, host_layout *layout) {
     return true;
 }
 
-static bool choose_layout(void) {
-    const char *taught = getenv("TURBOQUANT_LLAMA_LAYOUT");
-    const host_layout *known = known_layout(host.release);
-    host_layout layout = {0};
-    if (taught && *taught) {
-        if (!parse_layout(taught, &layout)) return false;
-    } else if (known) {
-        layout = *known;
-    } else {
-        return report("ggml %s is unknown: the plug-in knows " KNOWN_RELEASES
-                      ". With the source of "
-                      "this llama.cpp in TREE, run `" TEACHING "`",
-                      host.release);
-    }
-    host.api = layout.api;
-    memcpy(host.index, layout.index, sizeof host.index);
-    return true;
+static void use_layout(const host_layout *layout) {
+    host.api = layout->api;
+    memcpy(host.index, layout->index, sizeof host.index);
 }
 
-/* A release's name covers many commits. Every object ends in words whose values we can predict, so
- * those of the CPU back end show whether any has grown or shrunk. */
-static bool cpu_has_our_layout(void) {
-    const size_t size = 4160;
-    host_registry *registry = ggml.backend_dev_backend_reg(host.cpu);
-    host_buffer_type *type = ggml.backend_dev_buffer_type(host.cpu);
-    host_backend *backend = ggml.backend_dev_init(host.cpu, NULL);
-    host_buffer *buffer = ggml.backend_buft_alloc_buffer(type, size);
-    const bool agrees = backend && buffer && *(int *)registry == host.api &&
-                        WORD(host.cpu, DEVICE_REGISTRY) == registry &&
-                        WORD(backend, BACKEND_DEVICE) == host.cpu && WORD(type, TYPE_ALIGNMENT) &&
-                        WORD(type, TYPE_IS_HOST) && !WORD(type, TYPE_DEVICE) &&
-                        WORD(buffer, BUFFER_TYPE) == type && WORD(buffer, BUFFER_SIZE) == size;
-    ggml.backend_buffer_free(buffer);
-    ggml.backend_free(backend);
-    return agrees || report("this ggml %s has another layout than the plug-in expects. With its "
-                            "source in TREE, run `" TEACHING "`",
-                            host.release);
+static bool try_known_layouts(void) {
+    for (size_t i = 0; i < sizeof LAYOUTS / sizeof *LAYOUTS; i++) {
+        use_layout(&LAYOUTS[i]);
+        if (!cpu_has_our_layout() || !calls_reach_our_words()) continue;
+        announce("ggml %s is not among the tested releases, but has passed the plug-in's checks",
+                 host.release);
+        return true;
+    }
+    return false;
+}
+
+static bool choose_layout(void) {
+    const char *taught = getenv("TURBOQUANT_LLAMA_LAYOUT");
+    const host_layout *expected = known_layout(host.release);
+    host_layout parsed = {0};
+    if (taught && *taught) {
+        if (!parse_layout(taught, &parsed)) return false;
+        expected = &parsed;
+    }
+    if (expected) use_layout(expected);
+    return (expected ? cpu_has_our_layout() : try_known_layouts()) ||
+           report("this ggml %s has another layout than the plug-in expects. With its source in "
+                  "TREE, run `" TEACHING "`",
+                  host.release);
 }
 
 static bool find_operation(const char *name, enum ggml_op *found) {
@@ -110,8 +117,8 @@ bool find_host(void) {
     const char *(*release)(void);
     if (!find_function("ggml_version", (void *)&release)) return false;
     host.release = release();
-    if (!(choose_layout() GGML_FUNCTIONS(FIND_GGML))) return false;
+    if (!(true GGML_FUNCTIONS(FIND_GGML) GGUF_FUNCTIONS(FIND_GGUF))) return false;
     host.cpu = ggml.backend_dev_by_type(HOST_CPU);
     if (!host.cpu) return report("load ggml's CPU back end before the plug-in");
-    return cpu_has_our_layout() && find_operations();
+    return choose_layout() && find_operations() && stay_loaded();
 }

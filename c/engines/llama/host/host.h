@@ -12,6 +12,10 @@ extern struct ggml_functions {
     GGML_FUNCTIONS(DECLARE_FUNCTION)
 } ggml;
 
+extern struct gguf_functions {
+    GGUF_FUNCTIONS(DECLARE_FUNCTION)
+} gguf;
+
 extern struct llama_functions {
     LLAMA_FUNCTIONS(DECLARE_FUNCTION)
 } llama;
@@ -31,6 +35,9 @@ bool find_llama(void);
 
 /* A function of the CPU back end, which may itself be a plug-in; NULL if it has none such. */
 void *cpu_function(const char *name);
+
+/* The index of a setting, or -1 if the file has none of that name and type. */
+int64_t find_gguf_key(const host_gguf *file, const char *name, enum gguf_type type);
 
 /* Room for any of a back end's objects. Words that we leave zero are optional to the host. */
 typedef struct host_object {

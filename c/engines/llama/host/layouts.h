@@ -7,8 +7,6 @@
 
 #include "calls.h"
 
-#define KNOWN_RELEASES "0.12.0 to 0.25.3, and 1.0"
-
 typedef struct host_layout {
     int api;
     int index[HOST_WORD_COUNT];
@@ -22,11 +20,13 @@ typedef struct host_layout {
     [TYPE_NAME] = 0, 1, \
     [BUFFER_FREE] = 0, 1, 2, 3, 4, 5, [BUFFER_COPY] = 8, 9
 
-static const host_layout LAYOUT_OF_0_12 = {2, {COMMON_WORDS,
-    [TYPE_ALIGNMENT] = 2, [TYPE_IS_HOST] = 5, 6, [BUFFER_TYPE] = 11, 12, 13}};
+enum { SINCE_0_12, SINCE_1_0 };
 
-static const host_layout LAYOUT_OF_1_0 = {3, {COMMON_WORDS,
-    [TYPE_ALIGNMENT] = 3, [TYPE_IS_HOST] = 7, 8, [BUFFER_TYPE] = 14, 15, 16}};
+static const host_layout LAYOUTS[] = {
+    [SINCE_0_12] = {2, {COMMON_WORDS,
+        [TYPE_ALIGNMENT] = 2, [TYPE_IS_HOST] = 5, 6, [BUFFER_TYPE] = 11, 12, 13}},
+    [SINCE_1_0] = {3, {COMMON_WORDS,
+        [TYPE_ALIGNMENT] = 3, [TYPE_IS_HOST] = 7, 8, [BUFFER_TYPE] = 14, 15, 16}}};
 // clang-format on
 
 /* For a release such as "0.12.0", or NULL. */
@@ -37,8 +37,8 @@ static inline const host_layout *known_layout(const char *release) {
         number = number * 1000 + strtoul(release, &end, 10);
         release = end + (*end == '.');
     }
-    if (number >= 12000 && number <= 25003) return &LAYOUT_OF_0_12;
-    return number / 1000 == 1000 ? &LAYOUT_OF_1_0 : NULL;
+    if (number >= 12000 && number <= 25003) return &LAYOUTS[SINCE_0_12];
+    return number / 1000 == 1000 ? &LAYOUTS[SINCE_1_0] : NULL;
 }
 
 #endif

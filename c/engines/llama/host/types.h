@@ -10,7 +10,8 @@
 enum ggml_status { HOST_NO_MEMORY = -2, HOST_FAILED = -1, HOST_SUCCESS = 0 };
 enum ggml_type { HOST_F32 = 0, HOST_F16 = 1, HOST_I32 = 26, HOST_I64 = 27 };
 enum ggml_op { HOST_LEAF = 0 }; /* the other numbers move between releases */
-enum ggml_backend_dev_type { HOST_CPU = 0, HOST_GPU = 1 };
+enum ggml_backend_dev_type { HOST_CPU = 0, HOST_GPU = 1, HOST_ACCELERATOR = 3 };
+enum gguf_type { HOST_GGUF_U16 = 2, HOST_GGUF_U32 = 4, HOST_GGUF_TEXT = 8 };
 enum llama_vocab_type { HOST_NO_VOCABULARY = 0 };
 enum { HOST_SOURCES = 10, HOST_PARAMETERS = 16, HOST_ALL_THREADS = -1, HOST_ROPE_INTERLEAVED = 0 };
 
@@ -30,10 +31,21 @@ struct ggml_tensor {
     void *extra; /* ours, in our buffers */
 };
 
+/* It goes on, with what ggml needs in order to fuse nodes. */
+struct ggml_cgraph {
+    int size, n_nodes, n_leafs;
+    struct ggml_tensor **nodes;
+};
+
 struct ggml_init_params {
     size_t mem_size;
     void *mem_buffer;
     bool no_alloc;
+};
+
+struct gguf_init_params {
+    bool no_alloc;
+    struct ggml_context **ctx;
 };
 
 /* The host fills these in, and they go on beyond the members that we change. Structs of over 16
