@@ -87,6 +87,14 @@ const char *tq_best_cpu_backend(void) {
     return sets[index].name;
 }
 
+tq_kernels tq_scalar_kernels(void) {
+    tq_kernels kernels = {0};
+    tq_use_scalar_codec(&kernels);
+    tq_use_scalar_attention(&kernels);
+    tq_use_scalar_tiles(&kernels);
+    return kernels;
+}
+
 tq_status tq_choose_kernels(const char *name, tq_kernels *kernels, tq_error *error) {
     int index = TQ_CPU_BACKENDS - 1;
     while (index > 0 && strcmp(name, sets[index].name) != 0) index--;
@@ -94,9 +102,7 @@ tq_status tq_choose_kernels(const char *name, tq_kernels *kernels, tq_error *err
         return TQ_FAIL(error, TQ_ERROR_UNAVAILABLE, "back end '%s' needs %s", name,
                        sets[index].needs);
     }
-    tq_use_scalar_codec(kernels);
-    tq_use_scalar_attention(kernels);
-    tq_use_scalar_tiles(kernels);
+    *kernels = tq_scalar_kernels();
     use_vector_kernels(sets[index].features, kernels);
     return TQ_OK;
 }

@@ -12,5 +12,7 @@ const char *tq_best_cpu_backend(void);
 
 /* TQ_ERROR_UNAVAILABLE says what this machine lacks. */
 tq_status tq_choose_kernels(const char *name, tq_kernels *kernels, tq_error *error);
+/* The reference, which uses levels only to score blocks. */
+tq_kernels tq_scalar_kernels(void);
 
 #endif

@@ -19,6 +19,10 @@ TQ_SHARED float tq_level_unit(int bits, int size) {
     return tq_code_unit(bits) * tq_codebook_factor(bits, size);
 }
 
+/* Levels may stand in for centroids in attention over heads of at least this size. In a narrower
+ * one most of the format's error falls on padding, and what is left no longer hides theirs. */
+#define TQ_LEAST_DIM_FOR_LEVELS 8
+
 /* ---- Codebooks ---- */
 
 /* Where a code's magnitude is in TQ_CENTROID_HALVES and TQ_LEVEL_HALVES. */

@@ -41,6 +41,16 @@ Plan plan_segments(const Device &device, const tq_gpu_batch &batch, int64_t stre
     return plan_for<DecodeTeam>(device, batch, stretches, decode_shared_bytes(team_rows));
 }
 
+bool has_codes(const tq_attention_args &call) {
+    for (int64_t i = 0; i < call.segment_count; i++) {
+        tq_gpu_segment segment;
+        tq_describe_segment(&call, i, &segment);
+        if (tq_is_quantized(segment.keys.format) || tq_is_quantized(segment.values.format))
+            return true;
+    }
+    return false;
+}
+
 tq_status check_strides(const tq_gpu_segment &segment, tq_error *error) {
     const int64_t stride =
         greatest(std::abs(segment.keys.row_stride), std::abs(segment.values.row_stride));
@@ -97,6 +107,7 @@ tq_status attend(void *handle, const tq_attention_args *call, const tq_launch *l
     if (has_tiles && tq_describe_sinks(call, &batch))
         return run_batch(handle, TQ_PAGED_ATTEND, &batch, launch, error);
 
+    if (has_tiles || has_codes(*call)) TQ_TRY(check_head_sizes(batch, error));
     const int64_t stretches = tq_count_stretches(call); // they will share the tiles' splits
     batch.most_pages = static_cast<int>(least<int64_t>(batch.most_pages + stretches, INT32_MAX));
     const Plan for_segments = plan_segments(device, batch, stretches);

@@ -38,6 +38,7 @@ template <typename Team> tq_status enqueue_general(const Queue &queue, const Bat
 }
 
 tq_status attend_batch(void *device, tq_gpu_batch batch, const tq_launch *launch, tq_error *error) {
+    TQ_TRY(check_head_sizes(batch, error));
     const Device &own = *static_cast<const Device *>(device);
     if (fast::serves(own, batch)) {
         return run(device, launch, error, [&](const Queue &queue) {
@@ -55,6 +56,15 @@ tq_status attend_batch(void *device, tq_gpu_batch batch, const tq_launch *launch
 }
 
 } // namespace
+
+tq_status check_head_sizes(const tq_gpu_batch &batch, tq_error *error) {
+    const int dim = least(batch.key_dim, batch.value_dim);
+    if (dim >= TQ_LEAST_DIM_FOR_LEVELS) return TQ_OK;
+    return TQ_FAIL(error, TQ_ERROR_UNSUPPORTED,
+                   "on this GPU, attention on blocks or pages needs heads of at least %d values, "
+                   "not %d; use a CPU back end",
+                   TQ_LEAST_DIM_FOR_LEVELS, dim);
+}
 
 int64_t count_residents(const Device &device, size_t shared_bytes, int most) {
     constexpr size_t kReservedBytes = 1024; // of shared memory, for each thread block

@@ -16,6 +16,9 @@ struct BatchPlan {
 };
 
 // What fills the GPU with thread blocks that take these resources, if `most` fit its registers.
+// For a call that may meet codes.
+tq_status check_head_sizes(const tq_gpu_batch &batch, tq_error *error);
+
 int64_t count_residents(const Device &device, size_t shared_bytes, int most);
 // No plan has more splits. It depends only on the batch's tokens, heads and dimensions.
 int most_splits(const Device &device, const tq_gpu_batch &batch);

@@ -28,15 +28,18 @@ def rms(x):
     return float(np.sqrt(np.mean(np.square(x, dtype=np.float64)))) if np.size(x) else 0.0
 
 
-def assert_accurate(actual, from_decoded, from_original, floor=FLOAT_FLOOR):
+def assert_accurate(actual, from_decoded, from_original, floor=FLOAT_FLOOR, from_levels=None):
     """`actual` errs by an eighth of what the format causes at most, or by `floor` relative.
 
     The references are float64 results over the decoded and over the original rows. The bound is
-    statistical: give it 64 rows or more.
+    statistical: give it 64 rows or more. `from_levels` is the result over values that are decoded
+    with levels in place of centroids, and adds its own error to the bound.
     """
     assert actual.shape == from_decoded.shape
     error = rms(actual.astype(np.float64) - from_decoded)
     bound = max(rms(from_decoded - from_original) / 8, floor * rms(from_decoded))
+    if from_levels is not None:
+        bound += rms(from_levels - from_decoded)
     assert error <= bound, f"the error is {error:.3g}, and the bound {bound:.3g}"
 
 

@@ -9,6 +9,12 @@ ROWS_FOR_THE_BOUND = 64
 
 
 @pytest.fixture(scope="session")
+def narrowest_head(backend):
+    """Of attention on codes."""
+    return 8 if backend.startswith(("cuda", "hip")) else 1
+
+
+@pytest.fixture(scope="session")
 def check_attention(backend, gpu):
     """Holds attention on k and v, stored in `formats`, to the documented accuracy.
 

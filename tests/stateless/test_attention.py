@@ -61,10 +61,22 @@ def test_token_counts(check_attention, rng, formats, tokens):
     ("dim", "value_dim"),
     [(1, 1), (7, 9), (80, 80), (96, 96), (192, 128), (256, 256), (512, 512), (576, 512), (64, 200)],
 )
-def test_head_sizes(check_attention, emulated, rng, formats, heads, n, dim, value_dim):
-    if formats[0] == "tq3" and dim == 1:
-        dim = value_dim = 33  # a single value is stored almost exactly, which leaves no bound
+def test_head_sizes(
+    check_attention, narrowest_head, emulated, rng, formats, heads, n, dim, value_dim
+):
+    if formats[0] == "tq3":
+        dim, value_dim = max(dim, narrowest_head), max(value_dim, narrowest_head)
     check_attention(*qkv(rng, heads, n, 40 if emulated else 75, dim, value_dim), formats)
+
+
+def test_a_bad_block_in_a_head_that_is_too_narrow_for_levels(cpu_backend, rng):
+    q, k, v = qkv(rng, (2, 1), 3, 5, 4)
+    blocks = tq.quantize(k).blocks.copy()
+    blocks[0, 4, :4] = 0xFF
+    keys = tq.Quantized.from_blocks(blocks, "tq3", 4)
+    tq.attention(q, keys, v, mask=np.arange(5) < 4, backend=cpu_backend)
+    with pytest.raises(ValueError, match="key row 4 of head 0"):
+        tq.attention(q, keys, v, backend=cpu_backend)
 
 
 @both_kinds

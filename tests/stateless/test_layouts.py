@@ -84,7 +84,8 @@ def check_fenced(call, shape, dtype):
 @pytest.mark.parametrize("fmt", BLOCK_FORMATS)
 @pytest.mark.parametrize("dtype", [np.float32, np.float16])
 @pytest.mark.parametrize("dim", [1, 127, 129])
-def test_outputs_stay_within_their_rows(backend, rng, fmt, dtype, dim):
+def test_outputs_stay_within_their_rows(backend, narrowest_head, rng, fmt, dtype, dim):
+    dim = max(dim, narrowest_head)
     q, k, v = qkv(rng, (2, 1), 3, 5, dim)
     keys, values = stored(k, fmt)[0], stored(v, fmt)[0]
     check_fenced(lambda **out: tq.dequantize(keys, backend=backend, **out), k.shape, dtype)

@@ -7,8 +7,9 @@ from tiled_inputs import PAGE, WIDTHS, decoded, oracle_pages
 
 import oracle
 import turboquant_c as tq
+from oracle.accuracy import FLOAT_FLOOR, HALF_FLOOR, rms
+from oracle.codec import FORMATS
 
-LEVEL_ROUNDING = 0.01  # tq3's levels miss its centroids by 0.97% of their size, and tq4's by less
 widths = pytest.mark.parametrize("fmt", WIDTHS)
 gaps = pytest.mark.parametrize("gap", [4, 6.3, 8, 11.2])
 dims = pytest.mark.parametrize("dim", [64, 128])
@@ -94,21 +95,66 @@ def test_tiny_weights_beside_a_large_one_still_count(check, rng, fmt, gap):
     check(q, k, v, fmt, exact="k", causal=False, mask=mask)
 
 
+@pytest.fixture
+def check_with_levels(backend, gpu, monkeypatch):
+    """For values that share what their page's mean lacks. The format's error then averages out,
+    and that of the levels does not, so the bound gains exactly that. Other widths gain nothing."""
+
+    def check(q, k, v, fmt, **options):
+        pages = oracle_pages(k, v, "float32", fmt)
+        actual = tq.attention(q, segments=pages, backend=backend, **options)
+        sides = [decoded(*pages), (k, v)]
+        if not backend.startswith(("scalar", "metal")):
+            (book,) = FORMATS[fmt].codebooks
+            levels = book._replace(centroids=book.levels.astype("f") * book.unit)
+            monkeypatch.setitem(FORMATS, fmt, FORMATS[fmt]._replace(codebooks=[levels]))
+            sides.append(decoded(*pages))
+        held, ideal, *levelled = (oracle.attention(q, *kv, **options).output for kv in sides)
+        oracle.assert_accurate(actual, held, ideal, HALF_FLOOR if gpu else FLOAT_FLOOR, *levelled)
+
+    return check
+
+
+@pytest.mark.parametrize(("fmt", "miss"), [("tq2", 0.0008), ("tq3", 0.0097), ("tq4", 0.0027)])
+def test_the_levels_miss_the_centroids_by_what_the_manual_says(rng, fmt, miss):
+    (book,) = FORMATS[fmt].codebooks
+    edges = (book.centroids[1:] + book.centroids[:-1]) / 2
+    codes = np.searchsorted(edges, rng.standard_normal(10**5) / 128**0.5)
+    misses = (book.levels * book.unit - book.centroids)[codes]
+    assert rms(misses) / rms(book.centroids[codes]) == pytest.approx(miss, abs=6e-5)
+
+
 @widths
 @gaps
-def test_tiny_weights_beside_a_value_near_zero(check, backend, gpu, rng, fmt, gap):
-    """The mean lies at the heavy token, so the others keep their offset. The format's error then
-    averages out and that of the levels does not: docs/format.md has this limit."""
+def test_tiny_weights_beside_a_value_near_zero(check, check_with_levels, gpu, rng, fmt, gap):
+    """The mean lies at the heavy token, so the others keep their offset. A CPU sees that, and sums
+    tq2 and tq3 with finer levels."""
     q, k, v, mask = heavy_token_and_light_ones(rng, gap)
     v[:, 0] *= 1e-4
-    options = {"causal": False, "mask": mask}
-    if fmt != "tq4" and not (gpu and fmt in ("tq2", "tq3")):
-        check(q, k, v, fmt, exact="k", **options)
+    if gpu or fmt == "tq4":
+        check_with_levels(q, k, v, fmt, causal=False, mask=mask)
+    else:
+        check(q, k, v, fmt, exact="k", causal=False, mask=mask)
+
+
+@pytest.mark.parametrize("fmt", ["tq3", "tq4", "tq5"])
+def test_flat_weights_over_one_of_two_clusters(check_with_levels, emulated, rng, fmt):
+    q, k, v = random_context(rng, 64, (4 if emulated else 32) * PAGE)
+    cluster = rng.choice(np.float32([-1, 1]), k.shape[1])
+    v = 0.3 * v + cluster[:, None] * gaussian(rng, 64)
+    check_with_levels(0.01 * q, k, v, fmt, causal=False, mask=5 * cluster)
+
+
+@pytest.mark.parametrize("fmt", ["tq2", "tq3", "tq4", "tq8"])
+@pytest.mark.parametrize("dim", [1, 3, 7, 8])
+def test_heads_that_are_mostly_padding(check, backend, narrowest_head, rng, fmt, dim):
+    q, k, v = random_context(rng, dim)
+    if dim >= narrowest_head:
+        check(q, k, v, fmt, causal=False)
         return
-    pages = oracle_pages(k, v, "float32", fmt)
-    actual = tq.attention(q, segments=pages, backend=backend, **options)
-    references = (oracle.attention(q, *kv, **options).output for kv in (decoded(*pages), (k, v)))
-    oracle.assert_accurate(actual, *references, floor=LEVEL_ROUNDING)
+    for segments in oracle_pages(k, v, fmt, fmt), [(tq.quantize(k, fmt), v)]:
+        with pytest.raises(ValueError, match=f"heads of at least 8 values, not {dim}"):
+            tq.attention(q, segments=segments, backend=backend)
 
 
 @widths

@@ -100,11 +100,10 @@ def test_each_width_in_a_decode_step(backend, gpu, emulated, rng, fmt, group):
         (4096,) * 2,
     ],
 )
-def test_head_sizes(check, emulated, rng, formats, dim, value_dim):
+def test_head_sizes(check, narrowest_head, emulated, rng, formats, dim, value_dim):
     if emulated and dim > 129:
         pytest.skip("slow on an emulator")
-    if formats[0] == "tq3" and dim == 1:
-        dim = 2  # a single value is stored almost exactly, which leaves no bound
+    dim, value_dim = max(dim, narrowest_head), max(value_dim, narrowest_head)
     q, k, v = context(rng, (8, 1), 8, PAGE, dim, value_dim)
     check(q, k, v, oracle_pages(k, v, *formats, random_balance(rng, 1, dim)))
 

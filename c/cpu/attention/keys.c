@@ -1,4 +1,6 @@
 /* The first stage: queries against a stretch of keys. */
+#include <math.h>
+
 #include "cpu/attention/chunk.h"
 #include "cpu/blocks.h"
 
@@ -101,6 +103,26 @@ static tq_fault explain_scores(tq_chunk *chunk, const tq_tokens *tokens) {
     return fault;
 }
 
+/* For heads that are too narrow for levels. Says whether all scores are finite. */
+static bool score_decoded_blocks(tq_chunk *chunk, const tq_tokens *tokens) {
+    const int dim = (int)chunk->args->key_dim;
+    const tq_block_planes block =
+        tq_planes_of_block(tokens->keys.format, dim, chunk->args->key_rotation, 0);
+    bool finite = true;
+    for (int t = 0; t < tokens->slots; t++) {
+        _Alignas(64) tq_block_row key = {0};
+        const tq_block_fault fault =
+            tq_decode_blocks(chunk->kernels, &block, (tq_batch){1}, tokens->keys.list.rows[t], key);
+        for (int r = 0; r < chunk->row_count; r++) {
+            float score = fault.kind ? NAN : 0.0f;
+            for (int c = 0; c < dim; c++) score += chunk->queries[r][c] * key[c];
+            chunk->scores[r][t] = score;
+            finite &= tq_is_finite(score);
+        }
+    }
+    return finite;
+}
+
 /* Says whether all scores are finite. */
 static bool score_rows(tq_chunk *chunk, const tq_tokens *tokens) {
     const tq_kernels *kernels = chunk->kernels;
@@ -109,6 +131,8 @@ static bool score_rows(tq_chunk *chunk, const tq_tokens *tokens) {
     const int dim = (int)chunk->args->key_dim;
     const int rows = chunk->row_count;
     const bool is_prepared = chunk->prepared_format == format && !tokens->means;
+    if (tq_is_quantized(format) && dim < TQ_LEAST_DIM_FOR_LEVELS && !tokens->means)
+        return score_decoded_blocks(chunk, tokens);
     if (tokens->means) score_means(chunk, tokens);
 
     for (int index = 0; index < tq_plane_count(format, dim); index++) {

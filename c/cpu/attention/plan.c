@@ -3,6 +3,7 @@
 #include <math.h>
 
 #include "cpu/attention/chunk.h"
+#include "cpu/instruction_sets.h"
 
 #define TASKS_PER_THREAD 4 /* with as many, uneven tasks even out */
 
@@ -175,6 +176,11 @@ tq_fault tq_cpu_attend_partial(const tq_kernels *kernels, const void *args, tq_s
     const workspace_layout at = lay_out_workspace(plan);
     uint8_t *workspace = plan->scratch + share.index * at.bytes;
     tq_chunk chunk;
+    tq_kernels scalar;
+    if (tq_min(plan->args->key_dim, plan->args->value_dim) < TQ_LEAST_DIM_FOR_LEVELS) {
+        scalar = tq_scalar_kernels();
+        kernels = &scalar;
+    }
     chunk.kernels = kernels;
     chunk.queries = (void *)(workspace + at.queries);
     chunk.query_blocks = (void *)(workspace + at.query_blocks);

@@ -98,8 +98,11 @@ TQ_API tq_status tq_attention_scratch_bytes(tq_context *context, const tq_attent
  * - It is never below a relative error of 1e-5 * max(1, the largest |logit|), or of 1e-3 on a GPU.
  * - Magnitudes are from 1e-30 to 1e30, and queries are not copies of keys.
  * - The keys' format moves a logit by less than about 5. A default cache allows 0.4.
- * - Over many equally weighted values that share what their page's mean lacks, it is 1% of the
- *   output. */
+ * - Values in tq2, tq3 and tq4 add what their levels miss, if that does not average out: about
+ *   0.08%, 0.97% and 0.27% of what the weighted values share and their page's mean lacks. The
+ *   scalar and Metal back ends sum no levels.
+ *
+ * CUDA and HIP refuse blocks and pages whose heads have fewer than 8 values. */
 TQ_API tq_status tq_attend(tq_context *context, const tq_attention_args *args,
                            const tq_launch *launch, tq_error *error);
 
