@@ -9,10 +9,9 @@ function(tq_add_gpu_library target language)
   target_include_directories(${target} PRIVATE
     ${tq_root}/${vendor} ${tq_gpu_folder} ${tq_root}/c ${tq_root}/c/include)
   set_target_properties(${target} PROPERTIES
-    ${language}_STANDARD 17 ${language}_STANDARD_REQUIRED ON ${language}_VISIBILITY_PRESET hidden
-    ${language}_ARCHITECTURES "${TQ_${language}_ARCHITECTURES}")
+    ${language}_STANDARD 17 ${language}_STANDARD_REQUIRED ON ${language}_VISIBILITY_PRESET hidden)
   target_link_libraries(${target} PRIVATE ${CMAKE_DL_LIBS})
-  list(JOIN TQ_${language}_ARCHITECTURES " " targets)
+  list(JOIN CMAKE_${language}_ARCHITECTURES " " targets)
   target_compile_definitions(${target} PRIVATE TQ_GPU_TARGETS="${targets}")
   # Equal bytes on every back end rest on the floating-point flags.
   if(CMAKE_${language}_COMPILER_ID STREQUAL NVIDIA)
@@ -26,7 +25,7 @@ endfunction()
 
 # A compiler on the PATH may be too old, or at odds with the host's. That must not fail a build that
 # did not ask for it, and a failing enable_language would. So a separate CMake tries it first.
-function(tq_try_toolchain language result)
+function(tq_try_toolchain language targets result)
   set(folder ${CMAKE_CURRENT_BINARY_DIR}/trial)
   set(settings "")
   foreach(name CMAKE_MAKE_PROGRAM CMAKE_TOOLCHAIN_FILE CMAKE_${language}_COMPILER
@@ -38,7 +37,7 @@ function(tq_try_toolchain language result)
   file(REMOVE_RECURSE ${folder})
   execute_process(
     COMMAND ${CMAKE_COMMAND} -S ${tq_gpu_folder}/cmake/trial -B ${folder} -G ${CMAKE_GENERATOR}
-      -DLANGUAGE=${language} "-DTQ_${language}_ARCHITECTURES=${TQ_${language}_ARCHITECTURES}" ${settings}
+      -DLANGUAGE=${language} "-DCMAKE_${language}_ARCHITECTURES=${targets}" ${settings}
     RESULT_VARIABLE failed OUTPUT_FILE ${folder}.log ERROR_FILE ${folder}.log)
   if(NOT failed)
     execute_process(COMMAND ${CMAKE_COMMAND} --build ${folder}
@@ -51,20 +50,39 @@ function(tq_try_toolchain language result)
   endif()
 endfunction()
 
-# Settles TQ_<language>. `program` is one that only this toolchain has.
-function(tq_wants_gpu_module language program result)
+# Settles TQ_<language> into the targets to build for, or none. AUTO builds only for someone who has
+# a card or names targets, since each target takes minutes. `program` is one that only this toolchain
+# has, `installed` are the cards' targets, and `common` serve a build that is asked for with no card.
+function(tq_choose_gpu_targets language program installed common result)
+  set(${result} "" PARENT_SCOPE)
   string(TOUPPER "${TQ_${language}}" choice)
-  if(choice STREQUAL AUTO)
+  if(NOT choice)
+    return()
+  elseif(TQ_${language}_ARCHITECTURES)
+    set(targets ${TQ_${language}_ARCHITECTURES})
+  elseif(NOT choice STREQUAL AUTO AND NOT installed)
+    set(targets ${common})
+  else()
+    set(targets ${installed})
+  endif()
+
+  if(choice STREQUAL AUTO AND NOT (targets AND CMAKE_SYSTEM_NAME STREQUAL Linux))
+    message(STATUS "Not building the ${language} module: it needs Linux, and a card or -DTQ_${language}=ON")
+    return()
+  elseif(choice STREQUAL AUTO AND NOT TQ_${language}_ARCHITECTURES)
     find_program(TQ_${language}_PROGRAM ${program})
     mark_as_advanced(TQ_${language}_PROGRAM)
-    if(NOT CMAKE_SYSTEM_NAME STREQUAL Linux OR NOT (TQ_${language}_PROGRAM OR CMAKE_${language}_COMPILER))
-      message(STATUS "Not building the ${language} module: it needs Linux and ${program}")
+    if(NOT TQ_${language}_PROGRAM AND NOT CMAKE_${language}_COMPILER)
+      message(STATUS "Not building the ${language} module: it needs ${program}")
     elseif(NOT TQ_${language}_WORKS)
-      tq_try_toolchain(${language} TQ_${language}_WORKS)
+      tq_try_toolchain(${language} "${targets}" TQ_${language}_WORKS)
     endif()
-    set(choice ${TQ_${language}_WORKS})
+    if(NOT TQ_${language}_WORKS)
+      return()
+    endif()
   endif()
-  set(${result} ${choice} PARENT_SCOPE)
+  message(STATUS "Building the ${language} module for ${targets}")
+  set(${result} ${targets} PARENT_SCOPE)
 endfunction()
 
 function(tq_add_gpu_backend language)

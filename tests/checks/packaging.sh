@@ -8,7 +8,7 @@ root=$PWD
 away=$(mktemp -d)
 trap 'rm -rf "$away"' EXIT
 unset PYTHONPATH TURBOQUANT_PREFIX TURBOQUANT_MODULE_PATH
-# The GPU modules have checks of their own, and would take most of the time.
+# On a machine with a card, its module would take most of the time.
 export CMAKE_ARGS="-DTQ_CUDA=OFF -DTQ_HIP=OFF" PIP_DISABLE_PIP_VERSION_CHECK=1
 
 declared() { grep -oP "$1>=\K[0-9.]+" pyproject.toml | head -1; }

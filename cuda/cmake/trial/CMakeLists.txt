@@ -1,6 +1,5 @@
 # Builds the smallest source of a GPU module, to see whether the toolchain can. See ../Module.cmake.
 cmake_minimum_required(VERSION 3.21)
-set(CMAKE_${LANGUAGE}_ARCHITECTURES ${TQ_${LANGUAGE}_ARCHITECTURES})
 set(CMAKE_HIP_PLATFORM amd)
 project(trial LANGUAGES ${LANGUAGE})
 include(../Module.cmake)
