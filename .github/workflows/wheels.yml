@@ -20,7 +20,7 @@ jobs:
       matrix:
         os: [ubuntu-24.04, ubuntu-24.04-arm, macos-15, windows-2025]
     runs-on: ${{ matrix.os }}
-    timeout-minutes: 30
+    timeout-minutes: 60
     defaults:
       run:
         shell: bash
@@ -30,24 +30,17 @@ jobs:
         with:
           python-version: "3.12"
 
-      - name: Build the wheel from the sdist, and install it
+      # pyproject.toml says how each is built, repaired and tested.
+      - name: Build the wheel from the sdist
         run: |
-          python -m pip install build cmake ninja
-          python -m build
-          wheel=$(echo dist/*.whl)
-          python -m pip install "${wheel}[test]"
+          python -m pip install build 'cibuildwheel==4.*' cmake ninja
+          python -m build --sdist
+          python -m cibuildwheel dist/*.tar.gz
       - uses: actions/upload-artifact@v4
         with:
           name: wheel-${{ matrix.os }}
-          path: dist/*.whl
+          path: wheelhouse/*.whl
 
-      - name: Run the programs
-        run: |
-          tq_validate
-          tq_bench 4096 --working-set 16 --milliseconds 20
-          turboquant-c demo
-      - name: Test the installed package
-        run: python -m pytest -n auto tests/python tests/stateless tests/cache tests/paged
       - name: Run the C suite
         if: runner.os != 'Windows'
         run: |
