@@ -53,9 +53,9 @@ static tq_status explain_absence(const char *name, tq_error *error) {
         if (strcmp(name, gpus[i].name) != 0) continue;
         return TQ_FAIL(error, TQ_ERROR_UNAVAILABLE,
                        "back end '%s' was not built: libturboquant-%s" MODULE_SUFFIX
-                       " is neither beside the library nor in TURBOQUANT_MODULE_PATH (build it "
-                       "with -D%s=ON)",
-                       name, name, gpus[i].build_option);
+                       " is neither beside the library nor in TURBOQUANT_MODULE_PATH. To build it, "
+                       "run `pip install . -Ccmake.define.%s=ON` in a clone, or give CMake -D%s=ON",
+                       name, name, gpus[i].build_option, gpus[i].build_option);
     }
     tq_name_list valid = {0};
     for (int32_t i = 0; tq_backend_name(i); i++) tq_list_name(&valid, tq_backend_name(i));

@@ -14,6 +14,7 @@ from tiny_models import (
 )
 from transformers import GenerationConfig, T5Config, T5ForConditionalGeneration
 
+import turboquant_c as tq
 from turboquant_c.hf import TurboQuantCache, UnsupportedError, enable
 
 LATENT = {"kv_lora_rank": 8, "q_lora_rank": 8, "num_key_value_heads": 4, "intermediate_size": 64}
@@ -50,6 +51,14 @@ def test_encoder_decoder():
 def test_device_and_dtype(target):
     with pytest.raises(UnsupportedError, match=str(target)):
         TurboQuantCache(build("llama").to(target))
+
+
+@pytest.mark.skipif(torch.cuda.is_available(), reason="the module may be there")
+def test_a_gpu_whose_module_was_not_built(monkeypatch):
+    model = build("llama")
+    monkeypatch.setattr(type(model), "device", torch.device("cuda"))
+    with pytest.raises(tq.BackendUnavailableError, match=r"pip install .*TQ_(CUDA|HIP)=ON"):
+        TurboQuantCache(model)
 
 
 def test_mps(monkeypatch):

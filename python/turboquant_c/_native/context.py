@@ -1,13 +1,16 @@
 """Back ends, and the contexts and rotations that calls share."""
 
+import os
 import re
 from dataclasses import dataclass
 from functools import cache, lru_cache
 from itertools import count, takewhile
+from pathlib import Path
 from typing import Any
 
 from .arguments import integer, string
 from .formats import rotation_key
+from .installation import library_path
 from .library import BackendUnavailableError, DeviceError, created, ffi, lib, owned, struct, text
 
 
@@ -40,6 +43,16 @@ def get_context(backend: str | None = None, threads: int | None = None) -> Conte
     if not parts:
         raise ValueError(f"backend must be one of {', '.join(known_backends())}, not {backend!r}")
     return _shared_context(parts[1], int(parts[2] or 0), threads)
+
+
+def require_module(family: str) -> None:
+    """Raises, with the command that builds it, if a GPU's module is missing.
+
+    An adapter asks before it loads or measures anything. No GPU is opened, so it may fork later.
+    """
+    folders = filter(None, (os.environ.get("TURBOQUANT_MODULE_PATH"), library_path().parent))
+    if not any(Path(folder, f"libturboquant-{family}.so").is_file() for folder in folders):
+        get_context(family)
 
 
 @lru_cache(maxsize=64)

@@ -16,6 +16,8 @@ if Version(transformers.__version__) < Version("5.24"):
 from transformers import PreTrainedConfig, PreTrainedModel
 from transformers.cache_utils import get_layer_types_and_kwargs
 
+from .._native.context import require_module
+
 ATTENTION_KINDS = ("full_attention", "sliding_attention")
 CROSS_ATTENTION = "cross_attention"  # to an image, so that it holds nothing for text
 RECURRENT_KINDS = ("linear_attention", "conv")
@@ -138,7 +140,9 @@ def placement(device: torch.device) -> dict[str, Any]:
     if device.type == "cpu":
         return {"threads": torch.get_num_threads()}
     if device.type == "cuda":  # which is also torch's name for an AMD GPU
-        return {"backend": f"{'hip' if torch.version.hip else 'cuda'}:{device.index or 0}"}
+        family = "hip" if torch.version.hip else "cuda"
+        require_module(family)
+        return {"backend": f"{family}:{device.index or 0}"}
     raise UnsupportedError(f"a model on {device.type}: move it to cpu or cuda")
 
 

@@ -56,7 +56,7 @@ class ModelSource:
             device = torch.device(self.device)
         except RuntimeError:
             raise ValueError(f"unknown device {self.device}: use cpu, cuda or cuda:N") from None
-        placement(device)
         if device.type == "cuda" and (device.index or 0) >= torch.cuda.device_count():
             raise ValueError(f"torch finds no device {self.device}")
+        placement(device)
         return device

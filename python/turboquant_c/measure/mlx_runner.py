@@ -15,7 +15,7 @@ from mlx_lm.generate import generate_step
 import turboquant_c as tq
 
 from .. import mlx
-from .._native.context import get_context
+from .._native.context import get_context, require_module
 from .._profiles.finding import ProfileChoice
 from ..mlx._identity import fingerprint
 from ..mlx._layers import cache_with, layer_specs, parts_of, stock_cache
@@ -50,6 +50,8 @@ class MLXSource:
             raise ValueError(f"unknown device {self.device}: MLX takes {', '.join(_DEVICES)}")
         if not mx.is_available(_DEVICES[self.device][0]):
             raise ValueError(f"MLX finds no device {self.device}")
+        if backend := _DEVICES[self.device][1]:
+            require_module(backend)
 
     def context_limit(self) -> int | None:
         fields = checkpoints.config_fields(self.name)

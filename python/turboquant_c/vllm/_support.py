@@ -8,6 +8,8 @@ from vllm.v1.core.single_type_kv_cache_manager import FullAttentionManager, Slid
 
 from turboquant_c_vllm import CACHE_DTYPE
 
+from .._native.context import require_module
+
 _DRAFTS_WITHOUT_A_MODEL = ("ngram", "ngram_gpu", "suffix")
 
 
@@ -23,6 +25,8 @@ def _refuse_any(causes: Mapping[str, object]) -> None:
 
 
 def check_engine(config: Any) -> None:
+    if current_platform.is_cuda_alike():
+        require_module("hip" if current_platform.is_rocm() else "cuda")
     cache, drafts = config.cache_config, config.speculative_config
     _refuse_any(
         {
