@@ -12,7 +12,8 @@ from safetensors.numpy import save_file
 
 import turboquant_c as tq
 from oracle.accuracy import FLOAT_FLOOR
-from turboquant_c.cli import demo, main
+from turboquant_c.cli import demo_formats, demo_measures, demo_profile, main
+from turboquant_c.cli.demo_inputs import SAMPLE
 from turboquant_c.cli.demo_roles import role_of
 
 
@@ -20,8 +21,9 @@ from turboquant_c.cli.demo_roles import role_of
 def command(capsys, tmp_path, monkeypatch):
     """Runs the command in an empty folder, with short timings. Gives status, stdout and stderr."""
     monkeypatch.chdir(tmp_path)
-    monkeypatch.setattr(demo, "TIMED_VALUES", 1)
-    monkeypatch.setattr(demo, "TIMED_STEPS", 1)
+    monkeypatch.setattr(demo_formats, "TIMED_VALUES", 1)
+    monkeypatch.setattr(demo_measures, "MOST_ROUNDS", 1)
+    monkeypatch.setattr(demo_profile, "TOKENS", 2560)
 
     def run(line):
         try:
@@ -36,7 +38,7 @@ def command(capsys, tmp_path, monkeypatch):
 @pytest.fixture
 def measured(command):
     def run(arguments=""):
-        status, out, err = command(f"demo --json {arguments}")
+        status, out, err = command(f"demo --formats --json {arguments}")
         assert (status, err) == (0, "")
         return {
             row["storage"]: (row["nbytes"], row["error"], row["key_error"])
@@ -52,13 +54,29 @@ def arrays(qkv):
     return {name: np.round(8 * x) / 8 for name, x in zip("qkv", qkv(12), strict=True)}
 
 
+def test_the_demo_leads_with_a_models_profile(command):
+    status, out, err = command("demo --json")
+    assert (status, err) == (0, "")
+    plain, q4_0, ours = json.loads(out)["results"]
+    assert plain["nbytes"] == 30 * 3 * 2560 * 2 * 64 * 2
+    assert q4_0["nbytes"] == plain["nbytes"] // 64 * 18  # 32 values take 18 bytes
+    layers = tq.Profile.load(demo_profile.PROFILE).layers
+    assert ours["nbytes"] == sum(tq.estimate_cache_bytes(2560, 3, 64, profile=x)[0] for x in layers)
+    assert plain["error"] < 1e-3 < ours["error"] < q4_0["error"]
+
+    rows = [line.split() for line in command("demo")[1].splitlines() if line.endswith("%")]
+    assert [(row[0], row[-1]) for row in rows] == [
+        (x["storage"].split()[0], f"{x['error']:.1%}") for x in (plain, q4_0, ours)
+    ]
+
+
 def test_the_demo_on_its_sample(measured):
-    assert demo.SAMPLE.stat().st_size < 1_000_000  # it is in every wheel
+    assert SAMPLE.stat().st_size < 1_000_000  # it is in every wheel
     rows = measured()
     nbytes, error, key_error = ({name: row[i] for name, row in rows.items()} for i in range(3))
     assert (nbytes["float16"], nbytes["tq3"]) == (2 * 3072 * 128, 2 * 3072 * 28)
     # The sample is float16 already, so two calls on the same numbers are compared.
-    sample = np.load(demo.SAMPLE)
+    sample = np.load(SAMPLE)
     logits = sample["q"].astype(np.float32) @ sample["k"][0].T / 8
     assert error["float16"] < 2 * FLOAT_FLOOR * np.abs(logits).max()
     assert error["float16"] < error["tq8"] < error["tq4"] < error["tq3"] < error["tq2"]
@@ -69,7 +87,7 @@ def test_the_demo_on_its_sample(measured):
 
 
 def test_the_demo_prints_a_row_for_each_format(command):
-    status, out, _ = command("demo --backend scalar")
+    status, out, _ = command("demo --formats --backend scalar")
     assert status == 0
     assert "back end scalar" in out
     rows = {line.split()[0]: line.split() for line in out.splitlines() if line.endswith("x")}
@@ -78,13 +96,15 @@ def test_the_demo_prints_a_row_for_each_format(command):
 
 
 def test_the_demo_says_which_errors_are_acceptable(command):
-    rows = {row["storage"]: row for row in json.loads(command("demo --json")[1])["results"]}
+    rows = {
+        row["storage"]: row for row in json.loads(command("demo --formats --json")[1])["results"]
+    }
     assert {rows[name]["verdict"] for name in ("float16", "tq8")} == {"yes"}
     assert {rows[f"KVCache {name}"]["verdict"] for name in ("tq3", "tq4")} <= {"yes", "borderline"}
     assert rows["tq3"]["verdict"] == "no: keys"  # as whole models show: see docs/quality.md
 
-    sample = np.load(demo.SAMPLE)
-    q, k = sample["q"][:, -demo.SCORED_QUERIES :].astype(np.float64), sample["k"]
+    sample = np.load(SAMPLE)
+    q, k = sample["q"][:, -demo_measures.SCORED_QUERIES :].astype(np.float64), sample["k"]
     errors = q @ (tq.dequantize(tq.quantize(k, "tq3", "unbiased")) - k.astype(np.float64))[0].T / 8
     # The same sum in another order, in float64.
     assert rows["tq3"]["logit_error"] == pytest.approx(np.sqrt(errors.var(axis=-1).mean()), 1e-9)

@@ -1,63 +1,22 @@
-"""`turboquant-c demo`: bytes, attention error and time of each format, on real keys and values."""
+"""`turboquant-c demo`: what the cache saves and costs, with no model to download."""
 
 import argparse
-import json
-import math
-import os
-import time
-from collections.abc import Callable
-from dataclasses import asdict, dataclass
-from functools import partial
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import Any
 
-import numpy as np
-
-import turboquant_c as tq
-
-from .._native.context import get_context
-from .demo_inputs import STORED_AS, Floats, Inputs, load_inputs
+from . import demo_formats, demo_profile
+from .demo_inputs import STORED_AS, load_inputs, load_sample
 from .demo_roles import ROLES
-from .demo_verdict import explain_verdicts, logit_error, verdict
-from .table import print_table
-
-SAMPLE = Path(__file__).parent / "sample" / "smollm2.npz"
-SAMPLE_NOTE = (
-    "One KV head of SmolLM2-135M-Instruct, as it recalls a passage from early in its context."
-)
-CACHE_FORMATS = ("tq4", "tq3")
-SCORED_QUERIES = 128
-# Heads are repeated up to this many key values, so that a step outlasts Python's own work.
-TIMED_VALUES = 2**23
-TIMED_STEPS = 15
-
-Attend = Callable[[Floats], Floats]
-
-
-class Stored(NamedTuple):
-    attend: Attend
-    nbytes: int
-    decode_keys: Callable[[], Floats]
-
-
-@dataclass(frozen=True)
-class Result:
-    storage: str
-    nbytes: int
-    error: float
-    key_error: float  # with the values left exact
-    step_seconds: float
-    logit_error: float  # of the worst head, on the keys that were compressed
-    verdict: str  # "yes", "borderline", "no: keys" or "no: values"
 
 
 def add_parser(subparsers: Any) -> None:
     parser = subparsers.add_parser(
         "demo",
-        help="compress real keys and values, and attend to the blocks",
-        description="Prints the bytes, the attention error and the time of each format, on a "
-        "sample from a real model or on your own arrays, [[batch,] heads,] tokens, dim. Keys and "
-        "queries are taken after RoPE, and the queries stand at the last positions.",
+        help="show the memory, the speed and the error of a compressed cache",
+        description="Sets a real model's cache beside float16 and llama.cpp's q4_0. With --formats "
+        "or your own arrays, prints the bytes, the attention error and the time of each format. "
+        "Arrays are [[batch,] heads,] tokens, dim, taken after RoPE, and the queries stand at the "
+        "last positions.",
     )
     parser.add_argument(
         "files",
@@ -66,6 +25,7 @@ def add_parser(subparsers: Any) -> None:
         metavar="FILE",
         help=".npy, .npz or .safetensors, with arrays or files named like q, k and v",
     )
+    parser.add_argument("--formats", action="store_true", help="compare all formats on the sample")
     for role, plural in ROLES.items():
         parser.add_argument(f"--{role}", metavar="FILE[:NAME]", help=f"the {plural}")
     parser.add_argument("--token-major", action="store_true", help="tokens come before heads")
@@ -78,149 +38,13 @@ def add_parser(subparsers: Any) -> None:
     parser.set_defaults(run=run)
 
 
-def _narrowest_float(inputs: Inputs) -> str:
-    largest = max(np.abs(inputs.k).max(), np.abs(inputs.v).max())
-    return "float16" if largest <= np.finfo(np.float16).max else "float32"
-
-
-def _store_plain(inputs: Inputs, keys: str, values: str, **where: Any) -> Stored:
-    k, v = (
-        tq.quantize(x, fmt, "unbiased", **where) if fmt in tq.formats() else x.astype(fmt)
-        for x, fmt in ((inputs.k, keys), (inputs.v, values))
-    )
-    decode = partial(tq.dequantize, k) if isinstance(k, tq.Quantized) else lambda: k
-    return Stored(partial(tq.attention, k=k, v=v, **where), k.nbytes + v.nbytes, decode)
-
-
-def _store_in_cache(inputs: Inputs, keys: str, values: str, **where: Any) -> Stored:
-    q, k, v = inputs[:3]
-    kv_heads, tokens, dim = k.shape
-    options = {"value_dim": v.shape[2], "window_dtype": _narrowest_float(inputs), **where}
-    cache = tq.KVCache(kv_heads, dim, keys=keys, values=values, min_tokens=0, **options)
-    # The cache learns the queries' sizes. Where a position has none, the earliest given stand in.
-    known_from = tokens - q.shape[1]
-    early = q[:, : max(q.shape[1] - SCORED_QUERIES, 1)]
-    for start in range(0, known_from, early.shape[1]):
-        end = min(start + early.shape[1], known_from)
-        cache.append(k[:, start:end], v[:, start:end], early[:, : end - start])
-    cache.append(k[:, known_from:], v[:, known_from:], q)
-    return Stored(cache.attend, cache.nbytes, lambda: cache.decode()[0])
-
-
-def _repeated(inputs: Inputs) -> Inputs:
-    copies = min(math.ceil(TIMED_VALUES / inputs.k.size), max(256 // len(inputs.k), 1))
-    q, k, v = (np.tile(x, (copies, 1, 1)) for x in inputs[:3])
-    return Inputs(q, k, v, [])
-
-
-def _clock(where: dict[str, Any]) -> Callable[[], float]:
-    """The thread's own time where that is the whole and is exact. On a busy machine the wall clock
-    flatters us, since the longest steps are the ones that get interrupted."""
-    context = get_context(**where)
-    alone = context.threads == 1 and not context.is_gpu
-    return time.thread_time if alone and os.name == "posix" else time.perf_counter
-
-
-def _fastest_steps(attends: list[Attend], query: Floats, clock: Callable[[], float]) -> list[float]:
-    """They take turns, so that a busy moment slows all alike and none keeps the CPU's caches."""
-
-    def seconds(attend: Attend) -> float:
-        start = clock()
-        attend(query)
-        return clock() - start
-
-    rounds = [list(map(seconds, attends)) for _ in range(TIMED_STEPS)]
-    return list(map(min, zip(*rounds, strict=True)))
-
-
-def _relative_error(actual: Floats, exact: Floats) -> float:
-    wide = exact.astype(np.float64)
-    return float(np.linalg.norm(actual - wide) / (np.linalg.norm(wide) or 1))
-
-
-def measure(inputs: Inputs, timed: Inputs, where: dict[str, Any]) -> list[Result]:
-    """The first result is that of uncompressed attention."""
-    queries = inputs.q[:, -SCORED_QUERIES:]
-    exact = tq.attention(queries, inputs.k, inputs.v, **where)
-    unquantized = _narrowest_float(inputs)
-    plain = [unquantized, *sorted(tq.formats(), key=lambda fmt: -tq.row_bytes(fmt, 128))]
-    rows = [(fmt, fmt, _store_plain) for fmt in plain]
-    rows += [(f"KVCache {fmt}", fmt, _store_in_cache) for fmt in CACHE_FORMATS]
-    steps = [store(timed, fmt, fmt, **where).attend for _, fmt, store in rows]
-    times = _fastest_steps(steps, timed.q[:, -1:], _clock(where))
-
-    results = []
-    for (name, fmt, store), seconds in zip(rows, times, strict=True):
-        stored, keys_alone = (store(inputs, fmt, values, **where) for values in (fmt, unquantized))
-        error, key_error = (_relative_error(x.attend(queries), exact) for x in (stored, keys_alone))
-        on_logits = logit_error(queries, inputs.k, stored.decode_keys(), unquantized)
-        judged = verdict(on_logits, values=fmt)
-        results.append(Result(name, stored.nbytes, error, key_error, seconds, on_logits, judged))
-    return results
-
-
-def _print_results(inputs: Inputs, results: list[Result]) -> None:
-    half_bytes = 2 * (inputs.k.size + inputs.v.size)
-    rows = [
-        (
-            result.storage,
-            f"{result.nbytes:,}",
-            f"{half_bytes / result.nbytes:.2f}x",
-            f"{result.error:.1%}",
-            f"{result.key_error:.1%}",
-            f"{result.logit_error:.2f}",
-            result.verdict,
-            f"{result.step_seconds * 1e3:.2f} ms",
-            f"{results[0].step_seconds / result.step_seconds:.2f}x",
-        )
-        for result in results
-    ]
-    header = (
-        "storage",
-        "bytes",
-        "vs fp16",
-        "error",
-        "keys alone",
-        "logit error",
-        "acceptable",
-        "step",
-        "speed-up",
-    )
-    print_table(header, rows, "<>>>>><>>")
-
-
 def run(arguments: argparse.Namespace) -> None:
     where = {"backend": arguments.backend, "threads": arguments.threads}
-    context = get_context(**where)
     choices = {role: getattr(arguments, role) for role in ROLES}
     if arguments.files or any(choices.values()):
         inputs = load_inputs(arguments.files, choices, arguments.token_major, arguments.stored_as)
+        demo_formats.show(inputs, where, arguments.json)
+    elif arguments.formats:
+        demo_formats.show(load_sample(), where, arguments.json)
     else:
-        inputs = load_inputs([SAMPLE], {})._replace(notes=[SAMPLE_NOTE])
-    timed = _repeated(inputs)
-    results = measure(inputs, timed, where)
-
-    if arguments.json:
-        shapes = {role: getattr(inputs, role).shape for role in "qkv"}
-        report = {"backend": str(context), "threads": context.threads, "notes": inputs.notes}
-        report |= {"shapes": shapes, "timed_kv_heads": len(timed.k)}
-        print(json.dumps({**report, "results": list(map(asdict, results))}, indent=2))
-        return
-    kv_heads, tokens, dim = inputs.k.shape
-    for note in inputs.notes:
-        print(note)
-    print(
-        f"{tokens:,} tokens, {len(inputs.q)}/{kv_heads} heads of {dim}; "
-        f"back end {context}, threads: {context.threads}\n"
-    )
-    _print_results(inputs, results)
-    scored = min(inputs.q.shape[1], SCORED_QUERIES)
-    copying = " Plain rows include copying to the GPU." if context.is_gpu else ""
-    print(
-        f"\nError: relative RMS of the outputs of the last {scored} queries, against float32.\n"
-        "Keys alone: the same with exact values. This part moves attention to the wrong tokens.\n"
-        f"{explain_verdicts(inputs.random_queries)}\n"
-        f"Step: to decode one token, on {len(timed.q)}/{len(timed.k)} repeated heads.{copying}\n"
-        "KVCache centres, balances and guards its keys, and keeps the newest 256 to 383 tokens\n"
-        "exact, so its ratio improves with the length of the context."
-    )
+        demo_profile.show(where, arguments.json)

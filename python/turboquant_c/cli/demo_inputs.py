@@ -9,6 +9,8 @@ from numpy.typing import NDArray
 
 from .demo_roles import Found, assign_roles, role_of
 
+SAMPLE = Path(__file__).parent / "sample" / "smollm2.npz"
+
 Floats = NDArray[np.float32]
 # What small integers, or raw bytes, may stand for.
 STORED_AS = ("bfloat16", "float16", "float8_e4m3fn", "float8_e5m2", "integers")
@@ -125,3 +127,10 @@ def load_inputs(
     inputs = Inputs(arrays["q"], k, arrays.get("v", k), notes, "q" not in found)
     _check_shapes(*inputs[:3], token_major)
     return inputs
+
+
+def load_sample() -> Inputs:
+    note = (
+        "One KV head of SmolLM2-135M-Instruct, as it recalls a passage from early in its context."
+    )
+    return load_inputs([SAMPLE], {})._replace(notes=[note])
