@@ -130,6 +130,12 @@ def test_model_that_loops_over_its_layers():
     assert tuple(row.options["profile"] for (row,) in rows) == profile.layers
 
 
+def test_whispers_decoder_is_measured_within_its_own_context():
+    model = build("whisper", decoder_layers=1, decoder_attention_heads=4, decoder_ffn_dim=64)
+    del model.config.max_position_embeddings  # which only these tests give it
+    assert hf.measure_profile(model, tokenizer).layers[0].kv_heads == 4
+
+
 def test_a_path_auto_and_a_size(tmp_path, folder):
     model = small()
     profile = hf.measure_profile(model, tokenizer)

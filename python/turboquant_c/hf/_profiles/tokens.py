@@ -11,6 +11,8 @@ import turboquant_c as tq
 
 from .._model.traits import Traits
 
+_CONTEXT_NAMES = ("max_position_embeddings", "max_target_positions")  # the second is Whisper's
+
 _checkpoint_tokenizers: "weakref.WeakKeyDictionary[PreTrainedModel, Any]"
 _checkpoint_tokenizers = weakref.WeakKeyDictionary()
 
@@ -29,7 +31,8 @@ def measuring_tokens(model: PreTrainedModel, tokenizer: Any) -> list[int]:
         tokenizer = _own_tokenizer(model)
     tokenizer = getattr(tokenizer, "tokenizer", tokenizer)  # a processor holds one
     decoder = model.config.get_text_config(decoder=True)
-    context = getattr(decoder, "max_position_embeddings", None) or None
+    limits = (getattr(decoder, name, None) for name in _CONTEXT_NAMES)
+    context = next(filter(None, limits), None)
     if context and Traits.of(model).own_numbering:
         context -= decoder.pad_token_id + 1
     try:
