@@ -23,7 +23,7 @@ VOCABULARY = 104
 MOST_PARAMETERS = 30_000_000
 TOLERANCE = 2e-3  # of the largest logit: float32 noise, through dozens of random layers
 EARLY: dict[str, Any] = {"min_tokens": 0, "hot_window": 4}
-LOSSLESS = EARLY | {"keys": "float32", "values": "float32"}
+LOSSLESS: dict[str, Any] = EARLY | {"keys": "float32", "values": "float32"}
 # Each family has its own names for a size. A config gets those that it has.
 SIZES = {
     VOCABULARY: "vocab_size vocab_size_per_layer_input",

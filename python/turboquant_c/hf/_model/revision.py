@@ -104,7 +104,7 @@ def _stride(shape: torch.Size) -> int:
     if count <= _MOST_SAMPLED:
         return 1
     columns = shape[-1]
-    stride = max(min(columns, count // columns), count // _MOST_SAMPLED)
+    stride: int = max(min(columns, count // columns), count // _MOST_SAMPLED)
     while math.gcd(stride, columns) > 1:
         stride -= 1
     return stride
