@@ -50,7 +50,7 @@ def require_module(family: str) -> None:
 
     An adapter asks before it loads or measures anything. No GPU is opened, so it may fork later.
     """
-    folders = filter(None, (os.environ.get("TURBOQUANT_MODULE_PATH"), library_path().parent))
+    folders = filter(None, (os.environ.get("TURBOQUANT_MODULE_PATH"), str(library_path().parent)))
     if not any(Path(folder, f"libturboquant-{family}.so").is_file() for folder in folders):
         get_context(family)
 

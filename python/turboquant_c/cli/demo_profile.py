@@ -6,11 +6,13 @@ from itertools import cycle, islice
 from typing import Any
 
 import numpy as np
+from numpy.typing import NDArray
 
 import turboquant_c as tq
 
 from .._native.context import get_context
-from .demo_inputs import SAMPLE, Floats, Inputs, load_sample
+from ..measure.rounding import in_blocks
+from .demo_inputs import SAMPLE, Inputs, load_sample
 from .demo_measures import SCORED_QUERIES, fastest_times, relative_error
 from .table import print_table
 
@@ -33,8 +35,6 @@ class Result:
 
 def _errors(sample: Inputs, layer: tq.LayerProfile, where: dict[str, Any]) -> list[float]:
     """Of float16, q4_0 and the cache."""
-    from ..measure.rounding import in_blocks  # other commands start without its ml_dtypes
-
     q, k, v = sample.q[:, -SCORED_QUERIES:], sample.k, sample.v
     own = replace(layer, heads=(layer.heads[SAMPLE_HEAD],))
     cache = tq.KVCache(1, layer.head_dim, profile=own, **where)
@@ -48,7 +48,7 @@ def _errors(sample: Inputs, layer: tq.LayerProfile, where: dict[str, Any]) -> li
     return [relative_error(output, exact) for output in outputs]
 
 
-def _filled(k: Floats, v: Floats, **options: Any) -> tq.KVCache:
+def _filled(k: NDArray[np.float16], v: NDArray[np.float16], **options: Any) -> tq.KVCache:
     cache = tq.KVCache(len(k), k.shape[2], **options)
     cache.append(k, v)
     return cache
@@ -112,6 +112,6 @@ def show(where: dict[str, Any], as_json: bool) -> None:
         "The float16 kernel is this library's too. q4_0 is simulated, so it has no time.\n"
         "Error: relative RMS of attention's output on real keys and values, 3,072 tokens of the\n"
         "head that looks furthest back. The profile spends its bits on such heads: this one gets\n"
-        f"{head.keys} keys and {head.values} values. Heads that look nearby get fewer, and err more.\n\n"
+        f"{head.keys} keys and {head.values} values. Other heads get fewer, and err more.\n\n"
         "`turboquant-c eval` scores a whole model, and `demo --formats` compares every format."
     )

@@ -4,7 +4,6 @@ import functools
 import itertools
 from statistics import NormalDist
 
-import ml_dtypes
 import numpy as np
 import numpy.typing as npt
 
@@ -18,6 +17,8 @@ Rows = npt.NDArray[np.float32]
 
 def in_fp8(rows: Rows) -> Rows:
     """E4M3 with a scale of 1, which saturates."""
+    import ml_dtypes  # here, so that the command starts without it
+
     return rows.clip(-_LARGEST_FP8, _LARGEST_FP8).astype(ml_dtypes.float8_e4m3fn).astype(np.float32)
 
 
