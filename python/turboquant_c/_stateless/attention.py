@@ -18,7 +18,6 @@ from .._native.context import get_rotation
 from .._native.library import checked, ffi, lib, struct
 from .codec import naming
 from .long_attention import attend_in_shares, count_shares
-from .repeated_attention import RepeatedAttention, remember, repeat
 from .segments import Segment, Segments
 
 
@@ -92,13 +91,6 @@ def attention(
 
     Returns [..., q_heads, n, value_dim], with `return_lse` also the log-sum-exp [..., q_heads, n].
     """
-    options, repeat_key = (scale, causal, sliding_window, softcap, dtype, backend, threads), None
-    has_arrays = not (mask is sink_logits is alibi_slopes is mask_scales is segments is None)
-    if not (has_arrays or return_lse) and q_offset is None:
-        result, repeat_key = repeat(q, k, v, out, options)
-        if result is not None:
-            return result
-
     queries, context = floats(q, "q"), _context_of(k, v, segments)
     args = _shaped_args(queries, context)
     args.scale = optional_factor(scale, "scale")
@@ -138,8 +130,4 @@ def attention(
             else:
                 checked(lib.tq_attend, call.context.handle, args, call.attention_launch(args))
     call.finish()
-    if repeat_key and not call.context.is_gpu:
-        views = [queries, *context.views, output]
-        if RepeatedAttention.serves(args, (q, k, v), views, options):
-            remember(repeat_key, RepeatedAttention(call.context, args, views, out, rotations))
     return (output.array, lse.array) if lse else output.array
