@@ -1,6 +1,6 @@
 """How far a process's peak memory grows in transformers' `generate`, and in a save and a load.
 
-    python tools/generate_memory.py --model HuggingFaceTB/SmolLM2-135M-Instruct
+    python -m tools.benchmarks.generate_memory --model HuggingFaceTB/SmolLM2-135M-Instruct
 
 Each figure comes from a process of its own, which has loaded the model and warmed up. Linux only.
 That of `enable` includes measuring the model's profile.

@@ -1,6 +1,6 @@
 """Measures a cache's memory: against float16, at its peak, across forks, and over a long run.
 
-    python tools/cache_memory.py [fill] [prefill] [forks] [leaks]
+    python -m tools.benchmarks.cache_memory [fill] [prefill] [forks] [leaks]
 
 Each measurement runs in a fresh process, and the exit status is 1 if one misses its target.
 """

@@ -1,6 +1,6 @@
 """What a profile costs in time: measuring it, and a decode step on its mix of widths.
 
-python tools/profile_speed.py --model HuggingFaceTB/SmolLM2-135M-Instruct
+python -m tools.benchmarks.profile_speed --model HuggingFaceTB/SmolLM2-135M-Instruct
 """
 
 import argparse
