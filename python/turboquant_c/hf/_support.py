@@ -87,14 +87,14 @@ def check_tuning(model: Any) -> None:
 
 
 def _obstacle(model: PreTrainedModel) -> str | None:
+    if getattr(model.config, "alibi", False):
+        return "it adds ALiBi's bias to attention"
     if not model._can_set_attn_implementation():
         return "it does not use transformers' AttentionInterface"
     if not getattr(model, "_supports_default_dynamic_cache", lambda: True)():
         return "it takes only a cache class of its own"
     if getattr(model.config, "add_cross_attention", False):
         return "it has cross-attention to an encoder"
-    if getattr(model.config, "alibi", False):
-        return "it adds ALiBi's bias to attention"
     if any("recurrent_states" in vars(module) for module in model.modules()):
         return "it keeps a recurrent state in its modules, where a cache cannot follow it"
     return None
