@@ -5,7 +5,7 @@
 #ifndef TQ_METAL_ARGUMENTS_H
 #define TQ_METAL_ARGUMENTS_H
 
-#include "gpu/batch.h"
+#include "format/batch.h"
 
 #define TQ_MTL_SIMD_WIDTH 32
 #define TQ_MTL_THREADS 128 /* in every threadgroup: one for each token of a page */
@@ -59,7 +59,7 @@ typedef struct tq_mtl_copy {
 } tq_mtl_copy;
 
 typedef struct tq_mtl_batch {
-    tq_gpu_batch batch;
+    tq_batch batch;
     uint64_t split_outputs; /* in scratch: float32 [tokens][query heads][splits][value_dim] */
     uint64_t split_lse;     /* and each one's log-sum-exp */
     int32_t splits;         /* threadgroups that share a context, or a request's due pages */

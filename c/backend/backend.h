@@ -57,13 +57,13 @@ typedef struct tq_paged_plan {
     const float *sink_logits; /* may be NULL */
 } tq_paged_plan;
 
-typedef enum tq_paged_operation {
-    TQ_PAGED_APPEND,
-    TQ_PAGED_SEAL,
-    TQ_PAGED_ATTEND
-} tq_paged_operation;
+typedef enum tq_batch_operation {
+    TQ_BATCH_APPEND,
+    TQ_BATCH_SEAL,
+    TQ_BATCH_ATTEND
+} tq_batch_operation;
 
-struct tq_gpu_batch;
+struct tq_batch;
 
 /* `device` is what `open` made. `launch` is never NULL, and `attend` finds enough scratch in it.
  * Unless launch->fault is set on a GPU, an operation returns when its results are ready, and turns
@@ -120,7 +120,7 @@ typedef struct tq_backend {
     /* The first reads only the counts of `args`. Appending gets no scratch. */
     int64_t (*paged_scratch_bytes)(void *device, const tq_paged_plan *plan,
                                    const tq_paged_args *args, const tq_launch *launch);
-    tq_status (*paged)(void *device, tq_paged_operation operation, const tq_paged_plan *plan,
+    tq_status (*paged)(void *device, tq_batch_operation operation, const tq_paged_plan *plan,
                        const tq_paged_args *args, const tq_launch *launch, tq_error *error);
 
     /* As tq_memory_import; NULL where a device pointer is all that a kernel needs. */
@@ -129,8 +129,8 @@ typedef struct tq_backend {
     /* Optional, for a GPU: the paged operations on a batch of gpu/batch.h, through which caches
      * step together. The first reads nothing in back-end memory, and only attending gets scratch.
      */
-    int64_t (*batch_scratch_bytes)(void *device, const struct tq_gpu_batch *batch);
-    tq_status (*batch)(void *device, tq_paged_operation operation, const struct tq_gpu_batch *batch,
+    int64_t (*batch_scratch_bytes)(void *device, const struct tq_batch *batch);
+    tq_status (*batch)(void *device, tq_batch_operation operation, const struct tq_batch *batch,
                        const tq_launch *launch, tq_error *error);
 
     /* Optional, for a GPU that has float64: enqueues what tq_energies_of_sums takes, for a page of

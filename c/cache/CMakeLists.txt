@@ -1,29 +1,4 @@
 target_sources(turboquant_objects PRIVATE
-  batch.c
-  buffer.c
-  cache.c
-  choices.c
-  crc32.c
-  decode.c
-  edit.c
-  file.c
-  file_header.c
-  guard.c
-  inspect.c
-  list.c
-  load.c
-  load_runs.c
-  options.c
-  paged.c
-  reader.c
-  rollback.c
-  rounds.c
-  runs.c
-  save.c
-  seal_rows.c
-  seal_tiles.c
-  settle.c
-  setup.c
-  sizes.c
-  step.c
-  values.c)
+  batch.c cache.c decode.c edit.c guard.c inspect.c list.c rollback.c rounds.c runs.c seal_rows.c
+  seal_tiles.c settle.c sizes.c step.c
+  file/header.c file/load.c file/load_runs.c file/reader.c file/save.c)

@@ -63,7 +63,7 @@ static tq_status begin_all(batch *all, tq_cache *const *caches, const tq_step_ar
 
 static double piece_cost(const tq_step *step) {
     const tq_cache_state *state = &step->edit.next;
-    const int64_t queries = tq_lesser(step->args.count - step->done, TQ_PAGE_TOKENS);
+    const int64_t queries = tq_min(step->args.count - step->done, TQ_PAGE_TOKENS);
     return (double)(queries * step->args.query_heads) *
            (double)(state->length - state->first_held + queries);
 }

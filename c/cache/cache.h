@@ -89,7 +89,7 @@ static inline bool tq_is_sealed(const tq_cache_options *options, const tq_cache_
 /* The tokens in the run that starts at `start`. */
 static inline int64_t tq_tokens_from(const tq_cache_options *options, const tq_cache_state *state,
                                      int64_t start) {
-    return tq_lesser(tq_run_end(options, start), state->length) - start;
+    return tq_min(tq_run_end(options, start), state->length) - start;
 }
 
 #endif

@@ -1,6 +1,6 @@
 #include "cache/decode.h"
 
-#include "cache/values.h"
+#include "layer/values.h"
 #include "platform/float_mode.h"
 
 #define PAGES_AT_ONCE 64 /* as many as a GPU decodes in one launch */
@@ -175,7 +175,7 @@ static bool is_tiled_page(const tq_cache *cache, int64_t position) {
 static page_span span_from(const tq_cache *cache, int64_t position, int64_t end) {
     const tq_cache_options *options = &cache->setup->options;
     page_span span = {.first = position - tq_run_start(options, position),
-                      .count = tq_lesser(tq_run_end(options, position), end) - position};
+                      .count = tq_min(tq_run_end(options, position), end) - position};
     const bool joins = span.count == TQ_PAGE_TOKENS && is_tiled_page(cache, position);
     do {
         span.runs[span.pages++] = run_holding(cache, position);

@@ -86,9 +86,9 @@ void tq_edit_move_window(tq_edit *edit, int64_t start) {
 
 int64_t tq_edit_piece(const tq_edit *edit, int64_t position, int64_t count) {
     const tq_cache_options *options = edit->options;
-    const int64_t due = tq_greater(options->min_tokens,
-                                   edit->next.window_start + TQ_PAGE_TOKENS + options->hot_window);
-    return tq_lesser(count, tq_lesser(due, tq_run_end(options, position)) - position);
+    const int64_t due =
+        tq_max(options->min_tokens, edit->next.window_start + TQ_PAGE_TOKENS + options->hot_window);
+    return tq_min(count, tq_min(due, tq_run_end(options, position)) - position);
 }
 
 tq_status tq_edit_take_in(tq_edit *edit, tq_append_args *work, int64_t position, tq_error *error) {

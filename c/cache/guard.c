@@ -104,7 +104,7 @@ static void measure(const guard *self, int64_t head, const uint16_t *means) {
         tq_measure_keys(&keys, self->dim, means, self->raw, self->centred);
     }
 
-    const double observed = (double)tq_greater(edit->next.observed, 1);
+    const double observed = (double)tq_max(edit->next.observed, 1);
     const double scale = GUESS_MARGIN * (double)edit->setup->scale;
     const double guessing = tq_guard_is_guessing(&edit->next) ? scale * scale : 0.0;
     for (int c = 0; c < self->dim; c++) {
@@ -173,7 +173,7 @@ static tq_status fetch_key_means(const guard *self, const tq_stored_head *stored
     for (int first = 0; first < self->dim; first += TQ_BLOCK) {
         const tq_tiled_part part =
             tq_tiled_part_of(tq_bits(stored->key_format), self->dim, first / TQ_BLOCK);
-        const int64_t bytes = tq_row_bytes(TQ_FORMAT_BF16, tq_lesser(self->dim - first, TQ_BLOCK));
+        const int64_t bytes = tq_row_bytes(TQ_FORMAT_BF16, tq_min(self->dim - first, TQ_BLOCK));
         TQ_TRY(tq_memory_copy(self->edit->context, self->halves + first, keys + part.means, bytes,
                               TQ_COPY_FROM_BACKEND, self->edit->launch.stream, error));
     }

@@ -1,7 +1,7 @@
 /* Taking tokens back: committing part of a draft, and truncating. */
 #include "cache/decode.h"
 #include "cache/edit.h"
-#include "cache/values.h"
+#include "layer/values.h"
 
 /* Replaces the last run, a sealed page, by its first rows, decoded. The page is kept for its codes.
  */
@@ -32,13 +32,13 @@ static tq_status cut(tq_edit *edit, int64_t length, tq_error *error) {
         TQ_TRY(tq_edit_own_list(edit, error));
         tq_list_keep(edit->setup, &next->list, 0, runs);
         if (length <= next->window_start) {
-            tq_edit_move_window(edit, tq_greater(start, options->sink_tokens));
+            tq_edit_move_window(edit, tq_max(start, options->sink_tokens));
         }
     }
-    next->drafted = tq_greater(0, next->drafted - (next->length - length));
+    next->drafted = tq_max(0, next->drafted - (next->length - length));
     next->length = length;
-    next->first_held = tq_lesser(next->first_held, length);
-    next->kept_rows = tq_lesser(next->kept_rows, tq_greater(length - next->window_start, 0));
+    next->first_held = tq_min(next->first_held, length);
+    next->kept_rows = tq_min(next->kept_rows, tq_max(length - next->window_start, 0));
     return cuts_sealed_page ? reopen_last_page(edit, length - start, error) : TQ_OK;
 }
 
@@ -128,8 +128,8 @@ int64_t tq_cache_resume_length(const tq_cache *cache, int64_t length) {
     const tq_cache_state *state = &cache->state;
     const int64_t compressed_end = state->window_start + state->kept_rows;
     const int64_t cooled = tq_cooled_end(options, length);
-    if (compressed_end <= tq_greater(cooled, state->first_held) || seals_without_loss(options)) {
+    if (compressed_end <= tq_max(cooled, state->first_held) || seals_without_loss(options)) {
         return length;
     }
-    return tq_lesser(length, cooled);
+    return tq_min(length, cooled);
 }

@@ -1,9 +1,9 @@
 #include "cache/rounds.h"
 
 #include "cache/seal.h"
-#include "cache/values.h"
+#include "format/sequences.h"
 #include "gpu/describe.h"
-#include "gpu/sequences.h"
+#include "layer/values.h"
 
 /* A round holds its tokens exact, and attention's scratch a float32 copy of their output. */
 #define ROUND_TOKENS 4096
@@ -20,7 +20,7 @@ typedef struct share {
 
 typedef struct shared_round {
     share *shares;
-    tq_gpu_sequence *sequences;
+    tq_sequence *sequences;
     int32_t count;
     int32_t culprit;
     bool defers; /* storing and sealing, from the walk to the launches */
@@ -73,7 +73,7 @@ static tq_status walk_pieces(share *own, int64_t end, bool defers, tq_error *err
     tq_step *step = own->step;
     tq_edit *edit = &step->edit;
     for (bool is_last = false; !is_last;) {
-        const int64_t count = tq_lesser(tq_step_next_piece(step), end - step->done);
+        const int64_t count = tq_min(tq_step_next_piece(step), end - step->done);
         TQ_TRY((defers ? tq_step_reserve : tq_step_store)(step, count, error));
         step->done += count;
         TQ_TRY(tq_edit_check_size(edit, error));
@@ -91,7 +91,7 @@ static tq_status walk_pieces(share *own, int64_t end, bool defers, tq_error *err
 static tq_status take_share(share *own, int64_t most, bool defers, tq_error *error) {
     tq_step *step = own->step;
     tq_edit *edit = &step->edit;
-    const int64_t end = tq_lesser(step->args.count, step->done + most);
+    const int64_t end = tq_min(step->args.count, step->done + most);
     own->first = step->done;
     own->position = edit->next.length;
     own->window_start = edit->next.window_start;
@@ -107,24 +107,23 @@ static tq_status take_share(share *own, int64_t most, bool defers, tq_error *err
 
 /* ---- Describing ---------------------------------------------------------------------------- */
 
-static const tq_gpu_tiled_page *table_of(const tq_edit *edit, const tq_run_list *list,
-                                         int64_t index) {
+static const tq_kernel_page *table_of(const tq_edit *edit, const tq_run_list *list, int64_t index) {
     return list->count ? (const void *)tq_list_tiled_table(edit->options, list, index) : NULL;
 }
 
-static void describe_memory(const share *own, tq_gpu_sequence *to) {
+static void describe_memory(const share *own, tq_sequence *to) {
     const tq_edit *edit = &own->step->edit;
     const tq_cache_options *options = edit->options;
     const tq_cache_state *state = &edit->next;
-    const bool has_sinks = state->first_held < tq_lesser(options->sink_tokens, state->length);
+    const bool has_sinks = state->first_held < tq_min(options->sink_tokens, state->length);
     if (has_sinks) {
         const tq_kv_rows rows = tq_run_rows(options, state->list.runs[0], 0);
         to->sink_keys = tq_describe_output(rows.keys);
         to->sink_values = tq_describe_output(rows.values);
         to->sinks.end = (int)tq_tokens_from(options, state, 0);
     }
-    to->tiled.begin = (int)tq_greater(state->first_held, options->sink_tokens);
-    to->tiled.end = (int)tq_greater(to->tiled.begin, state->length);
+    to->tiled.begin = (int)tq_max(state->first_held, options->sink_tokens);
+    to->tiled.end = (int)tq_max(to->tiled.begin, state->length);
     to->pages = table_of(edit, &state->list, has_sinks);
     to->cooling = table_of(edit, &own->cooling, 0);
     to->due.begin = (int)((own->window_start - to->tiled.begin) / TQ_PAGE);
@@ -132,13 +131,13 @@ static void describe_memory(const share *own, tq_gpu_sequence *to) {
     to->first_seal = (int32_t)own->first_seal;
 }
 
-static tq_gpu_sequence describe_share(const share *own, int32_t start) {
+static tq_sequence describe_share(const share *own, int32_t start) {
     const tq_step *step = own->step;
     const tq_step_args *args = &step->args;
-    tq_gpu_sequence to = {.position = own->position,
-                          .count = (int32_t)(step->done - own->first),
-                          .lse_stride = (int32_t)args->count,
-                          .start = start};
+    tq_sequence to = {.position = own->position,
+                      .count = (int32_t)(step->done - own->first),
+                      .lse_stride = (int32_t)args->count,
+                      .start = start};
     if (step->kind != TQ_STEP_ATTEND) {
         to.keys = tq_rows_from(tq_describe_rows(args->keys), own->first);
         to.values = tq_rows_from(tq_describe_rows(args->values), own->first);
@@ -153,27 +152,27 @@ static tq_gpu_sequence describe_share(const share *own, int32_t start) {
     return to;
 }
 
-static tq_gpu_batch describe_round(const shared_round *self) {
+static tq_batch describe_round(const shared_round *self) {
     const tq_step *step = self->shares[0].step;
     const tq_cache_options *options = step->edit.options;
-    tq_gpu_batch batch = {.requests = self->count,
-                          .most_pages = 1,
-                          .kv_heads = (int32_t)options->kv_heads,
-                          .group = (int32_t)(step->args.query_heads / options->kv_heads),
-                          .key_dim = (int32_t)options->key_dim,
-                          .value_dim = (int32_t)options->value_dim,
-                          .key_limit = tq_value_limit(options, options->key_format),
-                          .value_limit = tq_value_limit(options, options->value_format),
-                          .causal = true,
-                          .sliding_window = (int32_t)options->sliding_window,
-                          .scale = step->edit.setup->scale,
-                          .softcap = options->softcap};
+    tq_batch batch = {.requests = self->count,
+                      .most_pages = 1,
+                      .kv_heads = (int32_t)options->kv_heads,
+                      .group = (int32_t)(step->args.query_heads / options->kv_heads),
+                      .key_dim = (int32_t)options->key_dim,
+                      .value_dim = (int32_t)options->value_dim,
+                      .key_limit = tq_value_limit(options, options->key_format),
+                      .value_limit = tq_value_limit(options, options->value_format),
+                      .causal = true,
+                      .sliding_window = (int32_t)options->sliding_window,
+                      .scale = step->edit.setup->scale,
+                      .softcap = options->softcap};
     batch.key_rotation = batch.value_rotation = tq_describe_rotation(step->edit.setup->rotation);
     for (int32_t i = 0; i < self->count; i++) {
         self->sequences[i] = describe_share(&self->shares[i], batch.tokens);
         batch.tokens += self->sequences[i].count;
         batch.most_pages =
-            (int32_t)tq_greater(batch.most_pages, self->shares[i].step->edit.next.list.count);
+            (int32_t)tq_max(batch.most_pages, self->shares[i].step->edit.next.list.count);
     }
     batch.first = self->sequences[0];
     batch.host_sequences = self->sequences;
@@ -188,7 +187,7 @@ static tq_status launch_round(const shared_round *self, tq_error *error) {
     const tq_step_kind kind = self->shares[0].step->kind;
     const tq_backend *backend = edit->context->backend;
     void *device = edit->context->device;
-    tq_gpu_batch batch = describe_round(self);
+    tq_batch batch = describe_round(self);
     if (self->count > 1) {
         const int64_t bytes = self->count * (int64_t)sizeof *self->sequences;
         TQ_TRY(
@@ -198,20 +197,20 @@ static tq_status launch_round(const shared_round *self, tq_error *error) {
         batch.sequences = (const void *)edit->staging.data;
     }
     if (self->defers && kind != TQ_STEP_ATTEND) {
-        TQ_TRY(backend->batch(device, TQ_PAGED_APPEND, &batch, &edit->launch, error));
+        TQ_TRY(backend->batch(device, TQ_BATCH_APPEND, &batch, &edit->launch, error));
         bool seals = false;
         for (int32_t i = 0; i < self->count; i++) seals |= self->shares[i].cooling.count > 0;
-        if (seals) TQ_TRY(backend->batch(device, TQ_PAGED_SEAL, &batch, &edit->launch, error));
+        if (seals) TQ_TRY(backend->batch(device, TQ_BATCH_SEAL, &batch, &edit->launch, error));
     }
     if (kind == TQ_STEP_STORE) return TQ_OK;
     tq_launch launch;
     TQ_TRY(
         tq_edit_find_scratch(edit, backend->batch_scratch_bytes(device, &batch), &launch, error));
-    return backend->batch(device, TQ_PAGED_ATTEND, &batch, &launch, error);
+    return backend->batch(device, TQ_BATCH_ATTEND, &batch, &launch, error);
 }
 
 static tq_status take_shares(shared_round *self, tq_error *error) {
-    const int64_t most = tq_greater(ROUND_TOKENS / self->count, TQ_PAGE);
+    const int64_t most = tq_max(ROUND_TOKENS / self->count, TQ_PAGE);
     for (self->culprit = 0; self->culprit < self->count; self->culprit++) {
         share *own = &self->shares[self->culprit];
         const tq_status status = take_share(own, most, self->defers, error);
@@ -259,11 +258,11 @@ static tq_status take_round(shared_round self, tq_step *const *steps, int32_t *c
 tq_status tq_take_round(tq_step *const *steps, int32_t count, int32_t *culprit, tq_error *error) {
     if (count == 1) {
         share own;
-        tq_gpu_sequence sequence;
+        tq_sequence sequence;
         return take_round((shared_round){&own, &sequence, 1, 0, true}, steps, culprit, error);
     }
     *culprit = -1;
-    const int64_t bytes = count * (int64_t)(sizeof(share) + sizeof(tq_gpu_sequence));
+    const int64_t bytes = count * (int64_t)(sizeof(share) + sizeof(tq_sequence));
     void *memory = NULL;
     TQ_TRY(tq_host_allocate(steps[0]->edit.context, bytes, &memory, error));
     share *shares = memory;

@@ -1,4 +1,4 @@
-/* Steps on a GPU that serves a tq_gpu_batch. A round takes many pieces of one step, or of the steps
+/* Steps on a GPU that serves a tq_batch. A round takes many pieces of one step, or of the steps
  * of many caches, in a fixed number of launches.
  *
  * The pieces are walked first, and the exact pages that they seal are kept aside. One attention

@@ -3,7 +3,7 @@
 #ifndef TQ_CACHE_RUNS_H
 #define TQ_CACHE_RUNS_H
 
-#include "cache/setup.h"
+#include "layer/setup.h"
 
 /* Shared by consecutive tiled pages of one head, in a cache that has no profile. */
 typedef struct tq_balance {

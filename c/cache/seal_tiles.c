@@ -1,6 +1,6 @@
-#include "cache/choices.h"
 #include "cache/guard.h"
 #include "cache/seal.h"
+#include "layer/choices.h"
 
 static bool is_guarded(const tq_cache_options *options) {
     return !options->profile && tq_format_is_quantized(options->key_format);

@@ -1,6 +1,6 @@
 /* The bytes that a cache holds, and that one would hold. */
 #include "cache/cache.h"
-#include "cache/choices.h"
+#include "layer/choices.h"
 
 /* Everything but the runs' rows and balances. */
 static int64_t bookkeeping_bytes(const tq_cache_options *options, int64_t runs) {
@@ -121,8 +121,8 @@ static page_costs cost_pages(const tq_cache_options *options) {
             const bool is_balanced =
                 is_tiled && !options->profile && tq_is_quantized(choices[i].key_format);
             const int64_t bytes = tq_stored_page_bytes(options, &choices[i], is_tiled);
-            own.least = tq_lesser(own.least, bytes);
-            own.most = tq_greater(own.most, bytes + (is_balanced ? balance_bytes(options) : 0));
+            own.least = tq_min(own.least, bytes);
+            own.most = tq_max(own.most, bytes + (is_balanced ? balance_bytes(options) : 0));
             if (bytes == own.least) is_always_balanced = is_balanced;
         }
         costs.page.least += own.least;
@@ -137,7 +137,7 @@ static bounds estimate(const tq_cache_options *options, page_costs costs, int64_
                        int64_t settled) {
     const int64_t first = tq_reach_start(options, settled);
     const int64_t end = tokens > 0 ? tq_run_end(options, tokens - 1) : 0;
-    const int64_t sealed = tq_runs_between(options, tq_greater(first, options->sink_tokens),
+    const int64_t sealed = tq_runs_between(options, tq_max(first, options->sink_tokens),
                                            tq_cooled_end(options, settled));
     const int64_t exact_tokens = end - first - sealed * TQ_PAGE_TOKENS;
     const int64_t certain = bookkeeping_bytes(options, tq_runs_between(options, first, end)) +
@@ -147,7 +147,7 @@ static bounds estimate(const tq_cache_options *options, page_costs costs, int64_
 }
 
 static void raise_to(bounds *peak, bounds other) {
-    *peak = (bounds){tq_greater(peak->least, other.least), tq_greater(peak->most, other.most)};
+    *peak = (bounds){tq_max(peak->least, other.least), tq_max(peak->most, other.most)};
 }
 
 /* From one page to the next the size only repeats or grows, except where sealing and freeing start.
@@ -157,8 +157,8 @@ static bounds estimate_peak(const tq_cache_options *options, page_costs costs, i
                              options->sliding_window + options->sink_tokens};
     bounds peak = estimate(options, costs, tokens, tokens);
     for (size_t i = 0; i < sizeof turns / sizeof *turns; i++) {
-        const int64_t last = tq_lesser(turns[i] + TQ_PAGE_TOKENS, tokens);
-        for (int64_t length = tq_greater(last - 2 * TQ_PAGE_TOKENS, 1); length <= last; length++) {
+        const int64_t last = tq_min(turns[i] + TQ_PAGE_TOKENS, tokens);
+        for (int64_t length = tq_max(last - 2 * TQ_PAGE_TOKENS, 1); length <= last; length++) {
             raise_to(&peak, estimate(options, costs, length, length - 1));
             raise_to(&peak, estimate(options, costs, length, length));
         }

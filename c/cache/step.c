@@ -1,7 +1,7 @@
 #include "cache/step.h"
 
 #include "cache/rounds.h"
-#include "cache/values.h"
+#include "layer/values.h"
 
 #define DECODE_TOKENS 16 /* a GPU keeps the scratch of a call this short for the next one */
 
@@ -199,7 +199,7 @@ static void point_at_tokens(const tq_edit *edit, tq_segment segments[2], tq_atte
     int64_t index = 0;
     int64_t position = state->first_held;
     args->segments = segments;
-    if (position < tq_lesser(options->sink_tokens, state->length)) {
+    if (position < tq_min(options->sink_tokens, state->length)) {
         const tq_kv_rows rows = tq_run_rows(options, list->runs[index++], 0);
         position = tq_tokens_from(options, state, 0);
         segments[args->segment_count++] = (tq_segment){
@@ -207,7 +207,7 @@ static void point_at_tokens(const tq_edit *edit, tq_segment segments[2], tq_atte
     }
     if (index < list->first_tiled) {
         const int64_t count =
-            tq_lesser((list->first_tiled - index) * TQ_PAGE_TOKENS, state->length - position);
+            tq_min((list->first_tiled - index) * TQ_PAGE_TOKENS, state->length - position);
         segments[args->segment_count++] = (tq_segment){
             .position = position, .count = count, .pages = tq_list_row_pages(options, list, index)};
         position += count;
@@ -276,11 +276,11 @@ static tq_status attend(tq_step *step, int64_t position, int64_t count, tq_error
 
 int64_t tq_step_next_piece(const tq_step *step) {
     const tq_edit *edit = &step->edit;
-    const int64_t left = tq_lesser(step->args.count - step->done, TQ_PAGE_TOKENS);
+    const int64_t left = tq_min(step->args.count - step->done, TQ_PAGE_TOKENS);
     if (step->kind == TQ_STEP_ATTEND) return left;
     const int64_t position = edit->next.length;
     if (!step->args.draft) return tq_edit_piece(edit, position, left);
-    return tq_lesser(left, tq_run_end(edit->options, position) - position);
+    return tq_min(left, tq_run_end(edit->options, position) - position);
 }
 
 static tq_status take_piece(tq_step *step, int64_t count, tq_error *error) {

@@ -155,7 +155,7 @@ static tq_status attend(void *device, const tq_attention_args *args, const tq_la
                error);
 }
 
-static tq_status paged(void *device, tq_paged_operation operation, const tq_paged_plan *plan,
+static tq_status paged(void *device, tq_batch_operation operation, const tq_paged_plan *plan,
                        const tq_paged_args *args, const tq_launch *launch, tq_error *error) {
     const cpu *self = device;
     tq_fault fault = 0;

@@ -160,7 +160,7 @@ static bool suits_batch(const tq_kernels *kernels, const tq_plane *plane, int fi
 }
 
 tq_block_fault tq_encode_blocks(const tq_kernels *kernels, const tq_block_planes *block,
-                                tq_batch batch, const float *values, tq_scale scale,
+                                tq_row_batch batch, const float *values, tq_scale scale,
                                 uint8_t *rows) {
     for (int r = 0; r < batch.count;) {
         const float *from = values + r * batch.value_stride;
@@ -179,7 +179,7 @@ tq_block_fault tq_encode_blocks(const tq_kernels *kernels, const tq_block_planes
 }
 
 tq_block_fault tq_decode_blocks(const tq_kernels *kernels, const tq_block_planes *block,
-                                tq_batch batch, const uint8_t *rows, float *values) {
+                                tq_row_batch batch, const uint8_t *rows, float *values) {
     for (int r = 0; r < batch.count;) {
         const uint8_t *from = rows + r * batch.row_stride;
         float *to = values + r * batch.value_stride;
@@ -222,8 +222,8 @@ void tq_prepare_query(const tq_kernels *kernels, const tq_plane *plane, const fl
 void tq_prepare_balanced_queries(const tq_kernels *kernels, const tq_plane *plane,
                                  const float *values, const float *balances, int count,
                                  tq_query_block *queries) {
-    _Alignas(64) tq_block_row rotated[TQ_BATCH];
-    float largest[TQ_BATCH];
+    _Alignas(64) tq_block_row rotated[TQ_BATCH_ROWS];
+    float largest[TQ_BATCH_ROWS];
     for (int r = 0; r < count; r++)
         kernels->multiply(values + r * TQ_BLOCK, balances, plane->size, rotated[r]);
     tq_rotate(kernels, plane, (float *)rotated, count, false);

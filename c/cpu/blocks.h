@@ -32,14 +32,14 @@ typedef struct tq_coded_plane {
 int tq_code_block(const tq_kernels *kernels, const tq_block_planes *block, const float *input,
                   tq_scale scale, tq_coded_plane *coded);
 
-#define TQ_BATCH 16 /* the most batch_rows of any kernels */
+#define TQ_BATCH_ROWS 16 /* the most batch_rows of any kernels */
 
-/* One block of each of up to TQ_BATCH rows, as floats with their padding and as stored. */
-typedef struct tq_batch {
+/* One block of each of up to TQ_BATCH_ROWS rows, as floats with their padding and as stored. */
+typedef struct tq_row_batch {
     int count;
     int64_t value_stride; /* in floats */
     int64_t row_stride;
-} tq_batch;
+} tq_row_batch;
 
 typedef struct tq_block_fault {
     int kind; /* 0: none */
@@ -47,14 +47,15 @@ typedef struct tq_block_fault {
 } tq_block_fault;
 
 tq_block_fault tq_encode_blocks(const tq_kernels *kernels, const tq_block_planes *block,
-                                tq_batch batch, const float *values, tq_scale scale, uint8_t *rows);
+                                tq_row_batch batch, const float *values, tq_scale scale,
+                                uint8_t *rows);
 tq_block_fault tq_decode_blocks(const tq_kernels *kernels, const tq_block_planes *block,
-                                tq_batch batch, const uint8_t *rows, float *values);
+                                tq_row_batch batch, const uint8_t *rows, float *values);
 
 /* A query that is not finite gets a step of NaN. */
 void tq_prepare_query(const tq_kernels *kernels, const tq_plane *plane, const float *values,
                       tq_query_block *query);
-/* The same for up to TQ_BATCH of tq_block_row, each times `balances`; not bit for bit. */
+/* The same for up to TQ_BATCH_ROWS of tq_block_row, each times `balances`; not bit for bit. */
 void tq_prepare_balanced_queries(const tq_kernels *kernels, const tq_plane *plane,
                                  const float *values, const float *balances, int count,
                                  tq_query_block *queries);

@@ -16,8 +16,8 @@ static tq_block_fault quantize_blocks(const tq_kernels *kernels, const tq_codec_
                                       const tq_block_planes *block, int64_t first, int count) {
     const tq_rows *input = &args->input;
     const uint8_t *from = tq_row_at(input, 0, first);
-    tq_batch batch = {.count = count, .row_stride = args->output.row_stride};
-    _Alignas(64) tq_block_row widened[TQ_BATCH];
+    tq_row_batch batch = {.count = count, .row_stride = args->output.row_stride};
+    _Alignas(64) tq_block_row widened[TQ_BATCH_ROWS];
     const float *values = (const float *)widened;
     batch.value_stride = TQ_BLOCK;
     if (are_plain(&block->plane, input->format, from, input->row_stride)) {
@@ -40,13 +40,13 @@ static tq_block_fault dequantize_blocks(const tq_kernels *kernels, const tq_code
     const uint8_t *from = tq_row_at(&args->input, 0, first);
     uint8_t *to =
         tq_mutable_row_at(output, 0, first) + tq_bytes_per_row((int)output->format, plane->first);
-    tq_batch batch = {
+    tq_row_batch batch = {
         .count = count, .value_stride = TQ_BLOCK, .row_stride = args->input.row_stride};
     if (are_plain(plane, output->format, to, output->row_stride)) {
         batch.value_stride = output->row_stride / (int64_t)sizeof(float);
         return tq_decode_blocks(kernels, block, batch, from, (float *)to);
     }
-    _Alignas(64) tq_block_row values[TQ_BATCH];
+    _Alignas(64) tq_block_row values[TQ_BATCH_ROWS];
     const tq_block_fault fault = tq_decode_blocks(kernels, block, batch, from, (float *)values);
     for (int r = 0; !fault.kind && r < count; r++) {
         kernels->store_floats((int)output->format, values[r], plane->width,
@@ -60,11 +60,11 @@ static tq_fault convert_rows(const tq_kernels *kernels, const tq_codec_args *arg
     const int dim = (int)args->dim;
     tq_range rows = tq_share_of(share, args->count);
     tq_fault fault = 0;
-    for (int64_t first = rows.begin; first < rows.end; first += TQ_BATCH) {
+    for (int64_t first = rows.begin; first < rows.end; first += TQ_BATCH_ROWS) {
         for (int index = 0; index < tq_block_count(dim); index++) {
             const tq_block_planes block =
                 tq_planes_of_block((int)format, dim, args->rotation, index);
-            const int count = (int)tq_min(TQ_BATCH, rows.end - first);
+            const int count = (int)tq_min(TQ_BATCH_ROWS, rows.end - first);
             const tq_block_fault found = convert(kernels, args, &block, first, count);
             if (!found.kind) continue;
             rows.end = first + found.row; /* an earlier row may still fail in a later block */

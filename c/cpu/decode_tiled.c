@@ -49,13 +49,13 @@ static tq_fault copy_block(const side_job *job, int index) {
 static tq_block_fault decode_rows(const side_job *job, const tq_block_planes *block,
                                   const uint8_t *scales, tq_code_matrix codes, int token, int count,
                                   tq_block_row *values) {
-    uint8_t blocks[TQ_BATCH][BLOCK_CAPACITY];
+    uint8_t blocks[TQ_BATCH_ROWS][BLOCK_CAPACITY];
     for (int r = 0; r < count; r++, token++) {
         job->kernels->load_floats(TQ_BF16, scales + token * sizeof(uint16_t), 1, values[r]);
         memcpy(blocks[r], values[r], TQ_SCALE_BYTES);
         job->kernels->pack_codes(&block->plane, codes[token], blocks[r]);
     }
-    return tq_decode_blocks(job->kernels, block, (tq_batch){count, TQ_BLOCK, BLOCK_CAPACITY},
+    return tq_decode_blocks(job->kernels, block, (tq_row_batch){count, TQ_BLOCK, BLOCK_CAPACITY},
                             blocks[0], (float *)values);
 }
 
@@ -76,9 +76,9 @@ static tq_fault decode_block(const side_job *job, int index) {
 
     tq_code_matrix codes;
     tq_read_tiles(plane, job->side, job->from + part.codes, codes);
-    for (int first = 0; first < job->args->count; first += TQ_BATCH) {
-        const int count = (int)tq_min(TQ_BATCH, job->args->count - first);
-        _Alignas(64) tq_block_row values[TQ_BATCH];
+    for (int first = 0; first < job->args->count; first += TQ_BATCH_ROWS) {
+        const int count = (int)tq_min(TQ_BATCH_ROWS, job->args->count - first);
+        _Alignas(64) tq_block_row values[TQ_BATCH_ROWS];
         const tq_block_fault fault = decode_rows(job, &block, job->from + part.scales, codes,
                                                  (int)job->args->first + first, count, values);
         if (fault.kind) return bad_row(job, first + fault.row);

@@ -20,8 +20,6 @@ static inline tq_range tq_share_of(tq_share share, int64_t items) {
     return (tq_range){items * share.index / share.count, items * (share.index + 1) / share.count};
 }
 
-static inline int64_t tq_min(int64_t a, int64_t b) { return a < b ? a : b; }
-static inline int64_t tq_max(int64_t a, int64_t b) { return a > b ? a : b; }
 static inline int64_t tq_divide_up(int64_t a, int64_t b) { return (a + b - 1) / b; }
 
 static inline const uint8_t *tq_row_at(const tq_rows *rows, int64_t head, int64_t row) {

@@ -252,16 +252,16 @@ static void clear_padding(const tq_paged_plan *plan, const tq_paged_args *args) 
     }
 }
 
-tq_status tq_cpu_paged(void *device, tq_paged_operation operation, const tq_paged_plan *plan,
+tq_status tq_cpu_paged(void *device, tq_batch_operation operation, const tq_paged_plan *plan,
                        const tq_paged_args *args, const tq_launch *launch, tq_fault *fault,
                        tq_error *error) {
     request self = {device, plan, args, *launch, NULL, fault};
-    if (operation != TQ_PAGED_APPEND) {
+    if (operation != TQ_BATCH_APPEND) {
         uint8_t *scratch = (uint8_t *)launch->scratch + -(uintptr_t)launch->scratch % TQ_CACHE_LINE;
         self.table = (void *)scratch;
         self.launch.scratch = scratch + table_bytes(plan, args);
     }
-    if (operation == TQ_PAGED_ATTEND) clear_padding(plan, args);
+    if (operation == TQ_BATCH_ATTEND) clear_padding(plan, args);
     for (; !*fault && self.index < args->requests; self.index++) {
         const int first = args->starts[self.index];
         const int end = args->starts[self.index + 1];
@@ -273,8 +273,8 @@ tq_status tq_cpu_paged(void *device, tq_paged_operation operation, const tq_page
         }
         self.first_row = first;
         self.positions = (tq_interval){length - (end - first), length};
-        TQ_TRY(operation == TQ_PAGED_APPEND ? append(&self, error)
-               : operation == TQ_PAGED_SEAL ? seal(&self, error)
+        TQ_TRY(operation == TQ_BATCH_APPEND ? append(&self, error)
+               : operation == TQ_BATCH_SEAL ? seal(&self, error)
                                             : attend(&self, error));
     }
     return TQ_OK;

@@ -8,7 +8,7 @@
 int64_t tq_cpu_paged_scratch_bytes(void *device, const tq_paged_plan *plan,
                                    const tq_paged_args *args, const tq_launch *launch);
 /* A bad request or block index is left in `fault`. */
-tq_status tq_cpu_paged(void *device, tq_paged_operation operation, const tq_paged_plan *plan,
+tq_status tq_cpu_paged(void *device, tq_batch_operation operation, const tq_paged_plan *plan,
                        const tq_paged_args *args, const tq_launch *launch, tq_fault *fault,
                        tq_error *error);
 

@@ -5,7 +5,7 @@
 
 static void load_batch(const tq_kernels *kernels, tq_side_rows from, const tq_plane *plane,
                        const tq_conditioning *conditioning, int first, tq_block_row *values) {
-    for (int r = 0; r < TQ_BATCH; r++) {
+    for (int r = 0; r < TQ_BATCH_ROWS; r++) {
         const uint8_t *row = tq_row_at(from.rows, from.head, first + r);
         tq_load_block(kernels, plane, (int)from.rows->format, row, values[r]);
         if (conditioning)
@@ -16,11 +16,11 @@ static void load_batch(const tq_kernels *kernels, tq_side_rows from, const tq_pl
 static tq_fault store_rows(const tq_kernels *kernels, tq_side_rows from,
                            const tq_rotation *rotation, const tq_conditioning *conditioning,
                            int format, uint8_t *to) {
-    const tq_batch batch = {TQ_BATCH, TQ_BLOCK, tq_bytes_per_row(format, from.dim)};
+    const tq_row_batch batch = {TQ_BATCH_ROWS, TQ_BLOCK, tq_bytes_per_row(format, from.dim)};
     for (int index = 0; index < tq_block_count(from.dim); index++) {
         const tq_block_planes block = tq_planes_of_block(format, from.dim, rotation, index);
-        for (int first = 0; first < TQ_PAGE; first += TQ_BATCH) {
-            _Alignas(64) tq_block_row values[TQ_BATCH];
+        for (int first = 0; first < TQ_PAGE; first += TQ_BATCH_ROWS) {
+            _Alignas(64) tq_block_row values[TQ_BATCH_ROWS];
             load_batch(kernels, from, &block.plane, conditioning, first, values);
             uint8_t *rows = to + first * batch.row_stride;
             if (tq_is_quantized(format)) {
@@ -30,7 +30,7 @@ static tq_fault store_rows(const tq_kernels *kernels, tq_side_rows from,
                     return tq_make_fault(tq_too_big_fault(from.side), from.head, first + fault.row);
                 continue;
             }
-            for (int r = 0; r < TQ_BATCH; r++) {
+            for (int r = 0; r < TQ_BATCH_ROWS; r++) {
                 kernels->store_floats(format, values[r], block.plane.width,
                                       rows + r * batch.row_stride + block.plane.offset);
             }

@@ -95,14 +95,14 @@ static void load_conditioned(const side_job *job, const tq_plane *plane, const c
     }
 }
 
-/* Leaves the codes of up to TQ_BATCH rows in `codes`, and their scales in the page. */
+/* Leaves the codes of up to TQ_BATCH_ROWS rows in `codes`, and their scales in the page. */
 static tq_fault code_rows(const side_job *job, const tq_block_planes *block,
                           const conditioning *how, int first, uint8_t *scales,
                           tq_code_matrix codes) {
-    const tq_batch batch = {(int)tq_min(TQ_BATCH, job->from.count - first), TQ_BLOCK,
-                            BLOCK_CAPACITY};
-    _Alignas(64) tq_block_row values[TQ_BATCH];
-    uint8_t blocks[TQ_BATCH][BLOCK_CAPACITY];
+    const tq_row_batch batch = {(int)tq_min(TQ_BATCH_ROWS, job->from.count - first), TQ_BLOCK,
+                                BLOCK_CAPACITY};
+    _Alignas(64) tq_block_row values[TQ_BATCH_ROWS];
+    uint8_t blocks[TQ_BATCH_ROWS][BLOCK_CAPACITY];
     for (int r = 0; r < batch.count; r++)
         load_conditioned(job, &block->plane, how, first + r, values[r]);
     const tq_block_fault fault =
@@ -137,7 +137,7 @@ static tq_fault store_block(const side_job *job, int index) {
     tq_code_matrix codes;
     if (job->from.count < TQ_PAGE)
         tq_read_tiles(plane, job->from.side, job->to + part.codes, codes);
-    for (int first = 0; first < job->from.count; first += TQ_BATCH) {
+    for (int first = 0; first < job->from.count; first += TQ_BATCH_ROWS) {
         const tq_fault fault = code_rows(job, &block, &how, first, job->to + part.scales, codes);
         if (fault) return fault;
     }

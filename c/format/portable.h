@@ -23,6 +23,19 @@
 #define TQ_STATIC_ASSERT(condition) _Static_assert(condition, #condition)
 #endif
 
+/* Of two integers, or in C++ of any two numbers of one type. An int stays an int. */
+#ifdef __cplusplus
+template <typename T> TQ_SHARED_CONSTEXPR T tq_min(T a, T b) { return a < b ? a : b; }
+template <typename T> TQ_SHARED_CONSTEXPR T tq_max(T a, T b) { return a > b ? a : b; }
+#else
+TQ_SHARED int tq_min_32(int a, int b) { return a < b ? a : b; }
+TQ_SHARED int tq_max_32(int a, int b) { return a > b ? a : b; }
+TQ_SHARED int64_t tq_min_64(int64_t a, int64_t b) { return a < b ? a : b; }
+TQ_SHARED int64_t tq_max_64(int64_t a, int64_t b) { return a > b ? a : b; }
+#define tq_min(a, b) _Generic((a) + (b), int: tq_min_32, default: tq_min_64)(a, b)
+#define tq_max(a, b) _Generic((a) + (b), int: tq_max_32, default: tq_max_64)(a, b)
+#endif
+
 /* A pointer into back-end memory. Metal's kernels see the same eight bytes as a GPU address. */
 #ifdef TQ_POINTERS_ARE_ADDRESSES
 #define TQ_POINTER(type) uint64_t

@@ -8,23 +8,23 @@
 #include "format/faults.h"
 
 /* tq_rows or tq_mutable_rows, with both strides filled in. */
-typedef struct tq_gpu_rows {
+typedef struct tq_kernel_rows {
     TQ_POINTER(uint8_t) data;
     int64_t row_stride;
     int64_t head_stride;
-    int32_t format; /* for a mask, that of its floats, or TQ_GPU_BOOLEAN */
-} tq_gpu_rows;
+    int32_t format; /* for a mask, that of its floats, or TQ_BOOLEAN_MASK */
+} tq_kernel_rows;
 
-#define TQ_GPU_BOOLEAN (-1)
+#define TQ_BOOLEAN_MASK (-1)
 
 /* tq_signs, in words that every GPU shifts quickly. */
-typedef struct tq_gpu_signs {
+typedef struct tq_kernel_signs {
     uint32_t words[TQ_ROUNDS * TQ_BLOCK / 32];
-} tq_gpu_signs;
+} tq_kernel_signs;
 
-typedef struct tq_gpu_rotation {
-    tq_gpu_signs planes[TQ_MOST_PLANES];
-} tq_gpu_rotation;
+typedef struct tq_kernel_rotation {
+    tq_kernel_signs planes[TQ_MOST_PLANES];
+} tq_kernel_rotation;
 
 /* tq_page. */
 typedef struct tq_gpu_page {
@@ -39,28 +39,28 @@ typedef struct tq_gpu_page {
 /* Quantize and dequantize. */
 typedef struct tq_gpu_codec {
     TQ_POINTER(tq_fault) fault;
-    tq_gpu_rows input;
-    tq_gpu_rows output;
+    tq_kernel_rows input;
+    tq_kernel_rows output;
     int64_t count;
     int32_t dim;
     int32_t unbiased;
-    tq_gpu_rotation rotation;
+    tq_kernel_rotation rotation;
 } tq_gpu_codec;
 
 typedef struct tq_gpu_dot {
     TQ_POINTER(tq_fault) fault;
-    tq_gpu_rows queries;
-    tq_gpu_rows keys;
-    tq_gpu_rows scores;
+    tq_kernel_rows queries;
+    tq_kernel_rows keys;
+    tq_kernel_rows scores;
     int64_t query_count;
     int64_t key_count;
     int32_t dim;
-    tq_gpu_rotation rotation;
+    tq_kernel_rotation rotation;
 } tq_gpu_dot;
 
 typedef struct tq_gpu_segment {
-    tq_gpu_rows keys;
-    tq_gpu_rows values;
+    tq_kernel_rows keys;
+    tq_kernel_rows values;
     TQ_POINTER(const tq_gpu_page) pages;
     int32_t position;
     int32_t count;
@@ -69,9 +69,9 @@ typedef struct tq_gpu_segment {
 /* Each back end has its own way to bring the segments along. */
 typedef struct tq_gpu_attention {
     TQ_POINTER(tq_fault) fault;
-    tq_gpu_rows queries;
-    tq_gpu_rows output;
-    tq_gpu_rows mask;
+    tq_kernel_rows queries;
+    tq_kernel_rows output;
+    tq_kernel_rows mask;
     TQ_POINTER(float) lse;
     TQ_POINTER(const float) alibi_slopes;
     TQ_POINTER(const float) mask_scales;
@@ -88,8 +88,8 @@ typedef struct tq_gpu_attention {
     int32_t value_dim;
     float scale;
     float softcap;
-    tq_gpu_rotation key_rotation;
-    tq_gpu_rotation value_rotation;
+    tq_kernel_rotation key_rotation;
+    tq_kernel_rotation value_rotation;
 
     /* The back end cuts the context into splits, and lays out their results in the scratch. */
     TQ_POINTER(float) split_outputs;
@@ -107,7 +107,7 @@ typedef struct tq_gpu_part {
 /* Likewise the parts. */
 typedef struct tq_gpu_merge {
     TQ_POINTER(tq_fault) fault;
-    tq_gpu_rows output;
+    tq_kernel_rows output;
     TQ_POINTER(float) lse;
     int64_t count;
     int32_t part_count;
@@ -116,8 +116,8 @@ typedef struct tq_gpu_merge {
 
 /* tq_transfer; all zeros if there is nothing to do. */
 typedef struct tq_gpu_transfer {
-    tq_gpu_rows from;
-    tq_gpu_rows to;
+    tq_kernel_rows from;
+    tq_kernel_rows to;
     int64_t count;
     int32_t heads;
     int32_t dim;
@@ -129,7 +129,7 @@ typedef struct tq_gpu_transfer {
 typedef struct tq_gpu_append {
     TQ_POINTER(tq_fault) fault;
     tq_gpu_transfer transfers[2];
-    tq_gpu_rows queries;
+    tq_kernel_rows queries;
     TQ_POINTER(const float) previous_sums;
     TQ_POINTER(float) query_sums;
     int64_t query_count;
@@ -141,8 +141,8 @@ typedef struct tq_gpu_append {
 
 typedef struct tq_gpu_seal {
     TQ_POINTER(tq_fault) fault;
-    tq_gpu_rows keys;
-    tq_gpu_rows values;
+    tq_kernel_rows keys;
+    tq_kernel_rows values;
     TQ_POINTER(const float) query_sums; /* null if none was observed */
     TQ_POINTER(uint8_t) output;
     TQ_POINTER(tq_gpu_page) pages;
@@ -155,34 +155,34 @@ typedef struct tq_gpu_seal {
     float max_logit_error;
     float observed;
     float scale;
-    tq_gpu_rotation rotation;
+    tq_kernel_rotation rotation;
 } tq_gpu_seal;
 
 /* tq_tiled_page. */
-typedef struct tq_gpu_tiled_page {
+typedef struct tq_kernel_page {
     TQ_POINTER(uint8_t) data;
     TQ_POINTER(const uint16_t) balance;
     uint8_t key_format;
     uint8_t value_format;
     uint8_t reserved[6];
-} tq_gpu_tiled_page;
+} tq_kernel_page;
 
 /* Sealing, replacing and decoding rows of tiled pages. The entries of the heads' pages are in
  * ordinary memory, so each back end has its own way to bring them along. */
 typedef struct tq_gpu_tiling {
     TQ_POINTER(tq_fault) fault;
-    tq_gpu_rows keys; /* `data` is null for a side that is left alone */
-    tq_gpu_rows values;
+    tq_kernel_rows keys; /* `data` is null for a side that is left alone */
+    tq_kernel_rows values;
     int32_t key_dim;
     int32_t value_dim;
     int32_t first; /* the row of the page that the first of these is */
     int32_t count;
     int32_t keeps_means;
-    tq_gpu_rotation rotation;
+    tq_kernel_rotation rotation;
 } tq_gpu_tiling;
 
-TQ_STATIC_ASSERT(sizeof(tq_gpu_tiled_page) == 24);
-TQ_STATIC_ASSERT(sizeof(tq_gpu_rows) == 32);
+TQ_STATIC_ASSERT(sizeof(tq_kernel_page) == 24);
+TQ_STATIC_ASSERT(sizeof(tq_kernel_rows) == 32);
 TQ_STATIC_ASSERT(sizeof(tq_gpu_page) == 16);
 TQ_STATIC_ASSERT(sizeof(tq_gpu_segment) == 80);
 TQ_STATIC_ASSERT(sizeof(tq_gpu_part) == 32);

@@ -14,33 +14,33 @@
 
 TQ_STATIC_ASSERT(sizeof(tq_gpu_page) == sizeof(tq_page) &&
                  offsetof(tq_gpu_page, reserved) == offsetof(tq_page, reserved));
-TQ_STATIC_ASSERT(sizeof(tq_gpu_tiled_page) == sizeof(tq_tiled_page) &&
-                 offsetof(tq_gpu_tiled_page, reserved) == offsetof(tq_tiled_page, reserved));
-TQ_STATIC_ASSERT(sizeof(tq_gpu_signs) == sizeof(tq_signs));
+TQ_STATIC_ASSERT(sizeof(tq_kernel_page) == sizeof(tq_tiled_page) &&
+                 offsetof(tq_kernel_page, reserved) == offsetof(tq_tiled_page, reserved));
+TQ_STATIC_ASSERT(sizeof(tq_kernel_signs) == sizeof(tq_signs));
 
-static inline tq_gpu_rows tq_describe_rows(tq_rows rows) {
-    const tq_gpu_rows to = {(uint8_t *)rows.data, rows.row_stride, rows.head_stride,
-                            (int32_t)rows.format};
+static inline tq_kernel_rows tq_describe_rows(tq_rows rows) {
+    const tq_kernel_rows to = {(uint8_t *)rows.data, rows.row_stride, rows.head_stride,
+                               (int32_t)rows.format};
     return to;
 }
 
-static inline tq_gpu_rows tq_describe_output(tq_mutable_rows rows) {
-    const tq_gpu_rows to = {(uint8_t *)rows.data, rows.row_stride, rows.head_stride,
-                            (int32_t)rows.format};
+static inline tq_kernel_rows tq_describe_output(tq_mutable_rows rows) {
+    const tq_kernel_rows to = {(uint8_t *)rows.data, rows.row_stride, rows.head_stride,
+                               (int32_t)rows.format};
     return to;
 }
 
-static inline tq_gpu_rows tq_describe_mask(tq_mask mask) {
+static inline tq_kernel_rows tq_describe_mask(tq_mask mask) {
     const int32_t format = mask.type == TQ_MASK_F32    ? (int32_t)TQ_F32
                            : mask.type == TQ_MASK_F16  ? (int32_t)TQ_F16
                            : mask.type == TQ_MASK_BF16 ? (int32_t)TQ_BF16
-                                                       : TQ_GPU_BOOLEAN;
-    const tq_gpu_rows to = {(uint8_t *)mask.data, mask.row_stride, mask.head_stride, format};
+                                                       : TQ_BOOLEAN_MASK;
+    const tq_kernel_rows to = {(uint8_t *)mask.data, mask.row_stride, mask.head_stride, format};
     return to;
 }
 
-static inline tq_gpu_rotation tq_describe_rotation(const tq_rotation *rotation) {
-    tq_gpu_rotation to;
+static inline tq_kernel_rotation tq_describe_rotation(const tq_rotation *rotation) {
+    tq_kernel_rotation to;
     memcpy(&to.planes[0], &rotation->signs, sizeof(tq_signs));
     memcpy(&to.planes[1], &rotation->residual_signs, sizeof(tq_signs));
     return to;
@@ -107,7 +107,7 @@ static inline void tq_describe_attention(const tq_attention_args *args, tq_gpu_a
 }
 
 /* The stretches of up to a page that the segments are walked in. */
-static inline int64_t tq_count_stretches(const tq_attention_args *args) {
+static inline int64_t tq_count_segment_stretches(const tq_attention_args *args) {
     int64_t count = 0;
     for (int64_t i = 0; i < args->segment_count; i++) {
         count += (args->segments[i].count + TQ_PAGE - 1) / TQ_PAGE;

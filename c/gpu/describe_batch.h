@@ -1,24 +1,24 @@
-/* From the back-end table's arguments to a tq_gpu_batch, as in describe.h. A cache describes its
+/* From the back-end table's arguments to a tq_batch, as in describe.h. A cache describes its
  * own batches. */
 #ifndef TQ_GPU_DESCRIBE_BATCH_H
 #define TQ_GPU_DESCRIBE_BATCH_H
 
-#include "gpu/batch.h"
+#include "format/batch.h"
 #include "gpu/describe.h"
 
 #define TQ_GPU_STRIDE_LIMIT (1 << 24) /* so that offsets within a stretch take 32 bits */
 #define TQ_GPU_MOST_ROWS (1 << 30)    /* tokens times query heads, which kernels count in 32 bits */
 #define TQ_LIKELY_WINDOW_PAGES 3      /* at the end of a caller's table */
 
-static inline tq_gpu_pool tq_describe_pool(const tq_paged_pool *pool) {
-    const tq_gpu_pool to = {(uint8_t *)pool->data, pool->table, pool->block_stride,
-                            (int32_t)pool->table_stride, (int32_t)pool->blocks};
+static inline tq_kernel_pool tq_describe_pool(const tq_paged_pool *pool) {
+    const tq_kernel_pool to = {(uint8_t *)pool->data, pool->table, pool->block_stride,
+                               (int32_t)pool->table_stride, (int32_t)pool->blocks};
     return to;
 }
 
 /* Also serves paged_scratch_bytes, where only the counts of `args` are meant. */
 static inline void tq_describe_paged(const tq_paged_plan *plan, const tq_paged_args *args,
-                                     tq_gpu_batch *to) {
+                                     tq_batch *to) {
     memset(to, 0, sizeof *to);
     to->first.keys = tq_describe_rows(args->keys);
     to->first.values = tq_describe_rows(args->values);
@@ -49,7 +49,7 @@ static inline void tq_describe_paged(const tq_paged_plan *plan, const tq_paged_a
 }
 
 /* The call's `tiled` segment, without its other segments. */
-static inline void tq_describe_tiled_attention(const tq_attention_args *args, tq_gpu_batch *to) {
+static inline void tq_describe_tiled_attention(const tq_attention_args *args, tq_batch *to) {
     memset(to, 0, sizeof *to);
     to->requests = 1;
     to->tokens = (int32_t)args->query_count;
@@ -69,12 +69,12 @@ static inline void tq_describe_tiled_attention(const tq_attention_args *args, tq
     to->mask_scales = args->mask_scales;
     to->length = args->length;
 
-    tq_gpu_sequence *own = &to->first;
+    tq_sequence *own = &to->first;
     own->queries = tq_describe_rows(args->queries);
     own->output = tq_describe_output(args->output);
     own->lse = args->lse;
     own->sink_logits = args->sink_logits;
-    own->pages = (const tq_gpu_tiled_page *)args->tiled.pages;
+    own->pages = (const tq_kernel_page *)args->tiled.pages;
     own->position = args->query_position;
     own->count = own->lse_stride = to->tokens;
     own->tiled.begin = (int)args->tiled.position;
@@ -86,11 +86,11 @@ static inline void tq_describe_tiled_attention(const tq_attention_args *args, tq
 
 /* Takes in the call's other segments too, as the sinks, if they are one segment of float rows or
  * none. Returns whether it has. */
-static inline bool tq_describe_sinks(const tq_attention_args *args, tq_gpu_batch *to) {
+static inline bool tq_describe_sinks(const tq_attention_args *args, tq_batch *to) {
     if (args->segment_count != 1) return args->segment_count == 0;
     tq_gpu_segment segment;
     tq_describe_segment(args, 0, &segment);
-    const tq_gpu_rows sides[] = {segment.keys, segment.values};
+    const tq_kernel_rows sides[] = {segment.keys, segment.values};
     for (int side = 0; side < TQ_SIDES; side++) {
         const int64_t stride = sides[side].row_stride;
         if (segment.pages || tq_is_quantized(sides[side].format) || stride >= TQ_GPU_STRIDE_LIMIT ||

@@ -2,7 +2,7 @@
 #ifndef TQ_PROFILE_FILE_H
 #define TQ_PROFILE_FILE_H
 
-#include "cache/crc32.h"
+#include "files/crc32.h"
 #include "profile/profile.h"
 
 #define TQ_PROFILE_MAGIC "\x89TQPF\r\n\x1a"

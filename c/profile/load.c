@@ -3,7 +3,7 @@
 #include <string.h>
 
 #include "api/profiles.h"
-#include "cache/file.h"
+#include "files/file.h"
 #include "profile/file.h"
 
 #define REFUSE(error, ...) TQ_FAIL(error, TQ_ERROR_FILE, __VA_ARGS__)
@@ -33,7 +33,7 @@ static tq_status take(source *in, void *to, uint64_t bytes, tq_error *error) {
 
 /* `header` has the file's first bytes, and zeros for any that it lacks. */
 static tq_status check_header(const tq_profile_header *header, int64_t bytes, tq_error *error) {
-    const size_t magic_bytes = (size_t)tq_lesser(bytes, sizeof header->magic);
+    const size_t magic_bytes = (size_t)tq_min(bytes, sizeof header->magic);
     if (memcmp(header->magic, TQ_PROFILE_MAGIC, magic_bytes) != 0) {
         if (memcmp(header->magic, TQ_PROFILE_MAGIC, strcspn(TQ_PROFILE_MAGIC, "\r")) == 0) {
             return REFUSE(error, "the profile's line ends have changed: copy it as a binary file");
@@ -130,7 +130,7 @@ tq_status tq_profile_load(tq_context *context, const void *buffer, int64_t bytes
     TQ_TRY(tq_check_pointer(buffer, "buffer", error));
     TQ_TRY(tq_check_range(bytes, 0, PTRDIFF_MAX, "bytes", error));
     tq_profile_header header = {0};
-    memcpy(&header, buffer, (size_t)tq_lesser(bytes, sizeof header));
+    memcpy(&header, buffer, (size_t)tq_min(bytes, sizeof header));
     TQ_TRY(check_header(&header, bytes, error));
     const source body = {(const char *)buffer + sizeof header, (uint64_t)(bytes - LEAST_BYTES)};
     const uint32_t checksum = tq_profile_checksum(buffer, bytes - (int64_t)sizeof checksum);
@@ -152,7 +152,7 @@ tq_status tq_profile_load(tq_context *context, const void *buffer, int64_t bytes
 static tq_status read_file(tq_context *context, const tq_input_file *file, tq_profile **profile,
                            tq_error *error) {
     tq_profile_header header = {0};
-    TQ_TRY(tq_input_read(file, 0, &header, tq_lesser(file->bytes, sizeof header), error));
+    TQ_TRY(tq_input_read(file, 0, &header, tq_min(file->bytes, sizeof header), error));
     TQ_TRY(check_header(&header, file->bytes, error));
     void *buffer = NULL;
     TQ_TRY(tq_host_allocate(context, file->bytes, &buffer, error));

@@ -110,8 +110,8 @@ static tq_status find_lse(const meter *self, int64_t first, int64_t count, bool 
     memset(self->mask, 0, (size_t)(count * args->count));
     for (int64_t query = 0; query < count; query++) {
         const tq_interval seen = tq_reach_of(rule, query * QUERY_STEP);
-        const int64_t begin = tq_greater(seen.begin, far ? self->sink_tokens : 0);
-        end = tq_greater(begin, seen.end - (far ? self->hot_window + 1 : 0));
+        const int64_t begin = tq_max(seen.begin, far ? self->sink_tokens : 0);
+        end = tq_max(begin, seen.end - (far ? self->hot_window + 1 : 0));
         memset(self->mask + query * args->count + begin, 1, (size_t)(end - begin));
     }
     const tq_rows keys = rows_at(args->keys, 0, start);
@@ -145,7 +145,7 @@ static tq_status measure_reach(const meter *self, tq_profile_entry *entry, tq_er
     memset(self->reach, 0, (size_t)args->kv_heads * sizeof *self->reach);
     for (int64_t left = total; left > 0; left -= CHUNK) {
         const int64_t first = args->count - 1 - (left - 1) * QUERY_STEP;
-        const int64_t count = tq_lesser(left, CHUNK);
+        const int64_t count = tq_min(left, CHUNK);
         TQ_TRY(find_lse(self, first, count, false, error));
         TQ_TRY(find_lse(self, first, count, true, error));
         for (int64_t row = 0; row < args->query_heads * count; row++) {
@@ -178,9 +178,9 @@ static tq_status open_meter(meter *self, int64_t *bytes, tq_error *error) {
     tq_cache_default_options(&defaults, sizeof defaults);
     self->sink_tokens = defaults.sink_tokens;
     /* A short sequence or window would leave no key beyond the usual one, and so show nothing. */
-    self->hot_window = tq_lesser(defaults.hot_window, args->count / 4);
+    self->hot_window = tq_min(defaults.hot_window, args->count / 4);
     if (args->sliding_window) {
-        self->hot_window = tq_lesser(self->hot_window, args->sliding_window / 2);
+        self->hot_window = tq_min(self->hot_window, args->sliding_window / 2);
     }
 
     const int64_t doubles = args->kv_heads + 4 * args->key_dim;

@@ -2,7 +2,7 @@
 #ifndef TQ_PROFILE_PROFILE_H
 #define TQ_PROFILE_PROFILE_H
 
-#include "cache/options.h"
+#include "layer/options.h"
 
 /* Beyond this error of a logit, a head that seemed to ignore old keys may start to pick them. */
 #define TQ_PROFILE_LOGIT_LIMIT 0.7f

@@ -2,7 +2,7 @@
 #include <string.h>
 
 #include "backend/allocate.h"
-#include "cache/file.h"
+#include "files/file.h"
 #include "profile/file.h"
 
 static int64_t arrays_bytes(const tq_profile_entry *entry) {

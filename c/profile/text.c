@@ -1,7 +1,7 @@
 /* The sequence that a model is measured on. */
 #include <string.h>
 
-#include "cache/options.h"
+#include "layer/options.h"
 
 #define PASSAGES 8
 #define PASSAGE_TOKENS 32
@@ -19,7 +19,7 @@ tq_status tq_profile_repeat_passages(int32_t *tokens, int64_t count, tq_error *e
     static const int order[PASSAGES] = {3, 6, 0, 5, 2, 7, 1, 4};
     TQ_TRY(tq_check_pointer(tokens, "tokens", error));
     TQ_TRY(tq_check_range(count, TQ_MIN_MEASURING_TOKENS, TQ_MAX_TOKENS, "count", error));
-    const int64_t length = tq_lesser(PASSAGE_TOKENS, count / 4 / PASSAGES);
+    const int64_t length = tq_min(PASSAGE_TOKENS, count / 4 / PASSAGES);
     const int64_t body = count - PASSAGES * length;
     const int64_t stride = body / 2 / PASSAGES; /* over `length`: token 0 is never repeated */
     for (int passage = 0; passage < PASSAGES; passage++) {

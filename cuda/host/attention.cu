@@ -20,24 +20,23 @@ struct Plan {
 
 // As few splits as give each the same number of steps as those that fill the GPU would.
 template <typename Team>
-Plan plan_for(const Device &device, const tq_gpu_batch &batch, int64_t stretches,
-              size_t shared_bytes) {
+Plan plan_for(const Device &device, const tq_batch &batch, int64_t stretches, size_t shared_bytes) {
     const int64_t teams = int64_t{batch.kv_heads} * tq_block_count(batch.value_dim) *
                           divide_up<int64_t>(int64_t{batch.tokens} * batch.group, Team::kRows);
     const int64_t most =
         clamped<int64_t>(count_residents(device, shared_bytes, Team::kResidents) / teams, 1,
                          most_splits(device, batch));
-    const int64_t steps = greatest<int64_t>(stretches * (TQ_PAGE / Team::kTokens), 1);
+    const int64_t steps = tq_max<int64_t>(stretches * (TQ_PAGE / Team::kTokens), 1);
     return {attend_kernel<Team>, shared_bytes, Team::kWarps * kWarp, teams,
             static_cast<int>(divide_up(steps, divide_up(steps, most)))};
 }
 
-Plan plan_segments(const Device &device, const tq_gpu_batch &batch, int64_t stretches) {
+Plan plan_segments(const Device &device, const tq_batch &batch, int64_t stretches) {
     const int64_t rows = int64_t{batch.tokens} * batch.group;
     if (rows > kMostDecodeRows) {
         return plan_for<PrefillTeam>(device, batch, stretches, sizeof(Staged<PrefillTeam>));
     }
-    const int team_rows = least(static_cast<int>(rows), DecodeTeam::kRows);
+    const int team_rows = tq_min(static_cast<int>(rows), DecodeTeam::kRows);
     return plan_for<DecodeTeam>(device, batch, stretches, decode_shared_bytes(team_rows));
 }
 
@@ -53,7 +52,7 @@ bool has_codes(const tq_attention_args &call) {
 
 tq_status check_strides(const tq_gpu_segment &segment, tq_error *error) {
     const int64_t stride =
-        greatest(std::abs(segment.keys.row_stride), std::abs(segment.values.row_stride));
+        tq_max(std::abs(segment.keys.row_stride), std::abs(segment.values.row_stride));
     if (segment.count <= 1 || stride < TQ_GPU_STRIDE_LIMIT) return TQ_OK;
     return TQ_FAIL(error, TQ_ERROR_UNSUPPORTED,
                    "on a GPU, the rows of a segment must be less than 16 MiB apart");
@@ -71,7 +70,7 @@ tq_status enqueue_segments(const Queue &queue, const Plan &plan, const tq_attent
     do {
         args.continues = continues || next > 0;
         args.segment_count =
-            static_cast<int>(least<int64_t>(call.segment_count - next, kLaunchSegments));
+            static_cast<int>(tq_min<int64_t>(call.segment_count - next, kLaunchSegments));
         for (int i = 0; i < args.segment_count; i++) {
             tq_describe_segment(&call, next++, &args.segments[i]);
             TQ_TRY(check_strides(args.segments[i], queue.error));
@@ -86,7 +85,7 @@ tq_status enqueue_segments(const Queue &queue, const Plan &plan, const tq_attent
 
 int64_t attention_scratch_bytes(void *device, const tq_attention_args *call,
                                 const tq_launch * /*launch*/) {
-    tq_gpu_batch shape = {};
+    tq_batch shape = {};
     shape.requests = 1;
     shape.tokens = static_cast<int>(call->query_count);
     shape.kv_heads = static_cast<int>(call->kv_heads);
@@ -94,22 +93,22 @@ int64_t attention_scratch_bytes(void *device, const tq_attention_args *call,
     shape.key_dim = static_cast<int>(call->key_dim);
     shape.value_dim = static_cast<int>(call->value_dim);
     const Device &own = *static_cast<const Device *>(device);
-    return greatest(scratch_bytes_for(shape, most_splits(own, shape)),
-                    fast::scratch_bytes(own, shape));
+    return tq_max(scratch_bytes_for(shape, most_splits(own, shape)),
+                  fast::scratch_bytes(own, shape));
 }
 
 tq_status attend(void *handle, const tq_attention_args *call, const tq_launch *launch,
                  tq_error *error) {
     const Device &device = *static_cast<const Device *>(handle);
-    tq_gpu_batch batch;
+    tq_batch batch;
     tq_describe_tiled_attention(call, &batch);
     const bool has_tiles = call->tiled.count > 0;
     if (has_tiles && tq_describe_sinks(call, &batch))
-        return run_batch(handle, TQ_PAGED_ATTEND, &batch, launch, error);
+        return run_batch(handle, TQ_BATCH_ATTEND, &batch, launch, error);
 
     if (has_tiles || has_codes(*call)) TQ_TRY(check_head_sizes(batch, error));
-    const int64_t stretches = tq_count_stretches(call); // they will share the tiles' splits
-    batch.most_pages = static_cast<int>(least<int64_t>(batch.most_pages + stretches, INT32_MAX));
+    const int64_t stretches = tq_count_segment_stretches(call); // they will share the tiles' splits
+    batch.most_pages = static_cast<int>(tq_min<int64_t>(batch.most_pages + stretches, INT32_MAX));
     const Plan for_segments = plan_segments(device, batch, stretches);
     const BatchPlan for_tiles = has_tiles ? plan_batch(device, batch) : BatchPlan{};
     Partials partials;

@@ -1,4 +1,4 @@
-// Launches of attention over a tq_gpu_batch, and the table's entries for batches.
+// Launches of attention over a tq_batch, and the table's entries for batches.
 #include "host/batch.h"
 
 #include "host/fast.h"
@@ -14,21 +14,21 @@ constexpr int kMostSplitsInTurn = 12;
 constexpr int64_t kMostResidents = 16;
 constexpr int64_t kSparePartials = 128;
 
-int64_t count_columns(const tq_gpu_batch &batch) {
+int64_t count_columns(const tq_batch &batch) {
     return int64_t{batch.kv_heads} * tq_block_count(batch.value_dim);
 }
 
 // For each split.
-int64_t count_partials(const tq_gpu_batch &batch) {
+int64_t count_partials(const tq_batch &batch) {
     return count_columns(batch) * batch.tokens * batch.group;
 }
 
-template <typename Team> int splits_for(const Device &device, const tq_gpu_batch &batch) {
+template <typename Team> int splits_for(const Device &device, const tq_batch &batch) {
     const int64_t residents = count_residents(device, sizeof(TiledMemory<Team>), Team::kResidents);
     const int64_t teams = count_columns(batch) * tq_most_groups(&batch, Team::kRows);
     const int64_t steps = int64_t{batch.most_pages} * (TQ_PAGE / Team::kTokens);
     return static_cast<int>(
-        clamped<int64_t>(least(residents / teams, steps), 1, most_splits(device, batch)));
+        clamped<int64_t>(tq_min(residents / teams, steps), 1, most_splits(device, batch)));
 }
 
 template <typename Team> tq_status enqueue_general(const Queue &queue, const BatchArgs &args) {
@@ -37,7 +37,7 @@ template <typename Team> tq_status enqueue_general(const Queue &queue, const Bat
                         Team::kWarps * kWarp, sizeof(TiledMemory<Team>), args, true);
 }
 
-tq_status attend_batch(void *device, tq_gpu_batch batch, const tq_launch *launch, tq_error *error) {
+tq_status attend_batch(void *device, tq_batch batch, const tq_launch *launch, tq_error *error) {
     TQ_TRY(check_head_sizes(batch, error));
     const Device &own = *static_cast<const Device *>(device);
     if (fast::serves(own, batch)) {
@@ -57,7 +57,7 @@ tq_status attend_batch(void *device, tq_gpu_batch batch, const tq_launch *launch
 
 } // namespace
 
-tq_status check_head_sizes(const tq_gpu_batch &batch, tq_error *error) {
+tq_status check_head_sizes(const tq_batch &batch, tq_error *error) {
     const int dim = least(batch.key_dim, batch.value_dim);
     if (dim >= TQ_LEAST_DIM_FOR_LEVELS) return TQ_OK;
     return TQ_FAIL(error, TQ_ERROR_UNSUPPORTED,
@@ -72,25 +72,25 @@ int64_t count_residents(const Device &device, size_t shared_bytes, int most) {
     return int64_t{device.multiprocessors} * clamped(fitting, 1, most);
 }
 
-int most_splits(const Device &device, const tq_gpu_batch &batch) {
+int most_splits(const Device &device, const tq_batch &batch) {
     const int64_t by_blocks = device.multiprocessors * kMostResidents / count_columns(batch);
     const int64_t by_scratch = device.multiprocessors * kSparePartials / count_partials(batch);
-    return static_cast<int>(clamped<int64_t>(least(by_blocks, by_scratch), 1, kMostSplits));
+    return static_cast<int>(clamped<int64_t>(tq_min(by_blocks, by_scratch), 1, kMostSplits));
 }
 
-BatchPlan plan_batch(const Device &device, const tq_gpu_batch &batch) {
+BatchPlan plan_batch(const Device &device, const tq_batch &batch) {
     if (int64_t{batch.tokens} * batch.group > kMostDecodeRows * batch.requests) {
         return {true, splits_for<TiledPrefillTeam>(device, batch)};
     }
     return {false, splits_for<TiledDecodeTeam>(device, batch)};
 }
 
-int64_t scratch_bytes_for(const tq_gpu_batch &batch, int splits) {
-    return least<int64_t>(count_partials(batch), TQ_GPU_MOST_ROWS) * splits * kPartialBytes +
+int64_t scratch_bytes_for(const tq_batch &batch, int splits) {
+    return tq_min<int64_t>(count_partials(batch), TQ_GPU_MOST_ROWS) * splits * kPartialBytes +
            sizeof(Wide);
 }
 
-tq_status lay_out_partials(const tq_gpu_batch &batch, int splits, void *scratch, Partials &partials,
+tq_status lay_out_partials(const tq_batch &batch, int splits, void *scratch, Partials &partials,
                            tq_error *error) {
     const int64_t count = count_partials(batch);
     if (count > TQ_GPU_MOST_ROWS) {
@@ -104,14 +104,14 @@ tq_status lay_out_partials(const tq_gpu_batch &batch, int splits, void *scratch,
     return TQ_OK;
 }
 
-tq_status enqueue_attention(const Queue &queue, const BatchPlan &plan, const tq_gpu_batch &batch,
+tq_status enqueue_attention(const Queue &queue, const BatchPlan &plan, const tq_batch &batch,
                             const Partials &partials) {
     const BatchArgs args = {batch, partials};
     return plan.is_prefill ? enqueue_general<TiledPrefillTeam>(queue, args)
                            : enqueue_general<TiledDecodeTeam>(queue, args);
 }
 
-tq_status enqueue_combine(const Queue &queue, const tq_gpu_batch &batch, const Partials &partials) {
+tq_status enqueue_combine(const Queue &queue, const tq_batch &batch, const Partials &partials) {
     const BatchArgs args = {batch, partials};
     const int64_t count = count_partials(batch);
     if (partials.splits > kMostSplitsInTurn) {
@@ -122,32 +122,32 @@ tq_status enqueue_combine(const Queue &queue, const tq_gpu_batch &batch, const P
                         kCombineThreads, 0, args, true);
 }
 
-int64_t batch_scratch_bytes(void *device, const tq_gpu_batch *batch) {
+int64_t batch_scratch_bytes(void *device, const tq_batch *batch) {
     const Device &own = *static_cast<const Device *>(device);
     if (fast::serves(own, *batch)) return fast::scratch_bytes(own, *batch);
     return scratch_bytes_for(*batch, plan_batch(own, *batch).splits);
 }
 
-tq_status run_batch(void *device, tq_paged_operation operation, const tq_gpu_batch *batch,
+tq_status run_batch(void *device, tq_batch_operation operation, const tq_batch *batch,
                     const tq_launch *launch, tq_error *error) {
-    if (operation == TQ_PAGED_ATTEND) return attend_batch(device, *batch, launch, error);
-    return (operation == TQ_PAGED_APPEND ? append_batch : seal_batch)(device, *batch, launch,
+    if (operation == TQ_BATCH_ATTEND) return attend_batch(device, *batch, launch, error);
+    return (operation == TQ_BATCH_APPEND ? append_batch : seal_batch)(device, *batch, launch,
                                                                       error);
 }
 
 // It never falls as a count grows, so an engine can ask once, for its largest batch.
 int64_t paged_scratch_bytes(void *device, const tq_paged_plan *plan, const tq_paged_args *args,
                             const tq_launch * /*launch*/) {
-    tq_gpu_batch batch;
+    tq_batch batch;
     tq_describe_paged(plan, args, &batch);
-    return greatest(scratch_bytes_for(batch, 1) +
-                        multiprocessors(device) * kSparePartials * kPartialBytes,
-                    fast::most_scratch_bytes(*static_cast<const Device *>(device), batch));
+    return tq_max(scratch_bytes_for(batch, 1) +
+                      multiprocessors(device) * kSparePartials * kPartialBytes,
+                  fast::most_scratch_bytes(*static_cast<const Device *>(device), batch));
 }
 
-tq_status paged(void *device, tq_paged_operation operation, const tq_paged_plan *plan,
+tq_status paged(void *device, tq_batch_operation operation, const tq_paged_plan *plan,
                 const tq_paged_args *args, const tq_launch *launch, tq_error *error) {
-    tq_gpu_batch batch;
+    tq_batch batch;
     tq_describe_paged(plan, args, &batch);
     return run_batch(device, operation, &batch, launch, error);
 }

@@ -1,4 +1,4 @@
-// Attention over a tq_gpu_batch, for batch.cu and for tq_attend.
+// Attention over a tq_batch, for batch.cu and for tq_attend.
 #pragma once
 
 #include "gpu/describe_batch.h"
@@ -17,20 +17,20 @@ struct BatchPlan {
 
 // What fills the GPU with thread blocks that take these resources, if `most` fit its registers.
 // For a call that may meet codes.
-tq_status check_head_sizes(const tq_gpu_batch &batch, tq_error *error);
+tq_status check_head_sizes(const tq_batch &batch, tq_error *error);
 
 int64_t count_residents(const Device &device, size_t shared_bytes, int most);
 // No plan has more splits. It depends only on the batch's tokens, heads and dimensions.
-int most_splits(const Device &device, const tq_gpu_batch &batch);
-BatchPlan plan_batch(const Device &device, const tq_gpu_batch &batch);
+int most_splits(const Device &device, const tq_batch &batch);
+BatchPlan plan_batch(const Device &device, const tq_batch &batch);
 
-int64_t scratch_bytes_for(const tq_gpu_batch &batch, int splits);
-tq_status lay_out_partials(const tq_gpu_batch &batch, int splits, void *scratch, Partials &partials,
+int64_t scratch_bytes_for(const tq_batch &batch, int splits);
+tq_status lay_out_partials(const tq_batch &batch, int splits, void *scratch, Partials &partials,
                            tq_error *error);
 
 // Fills every split of the partials, which the second then joins into the output.
-tq_status enqueue_attention(const Queue &queue, const BatchPlan &plan, const tq_gpu_batch &batch,
+tq_status enqueue_attention(const Queue &queue, const BatchPlan &plan, const tq_batch &batch,
                             const Partials &partials);
-tq_status enqueue_combine(const Queue &queue, const tq_gpu_batch &batch, const Partials &partials);
+tq_status enqueue_combine(const Queue &queue, const tq_batch &batch, const Partials &partials);
 
 } // namespace tq::gpu

@@ -22,7 +22,7 @@ tq_status run_codec(void (*kernel)(CodecArgs), void *device, const tq_codec_args
     const int columns = tq_block_count(args.dim);
     const auto turns = divide_up<int64_t>(call.count, kCodecRows);
     const int64_t cuts = choose_cuts(turns, columns, multiprocessors(device) * kCodecResidents);
-    args.range_rows = kCodecRows * static_cast<int>(least(divide_up(turns, cuts), kMostTurns));
+    args.range_rows = kCodecRows * static_cast<int>(tq_min(divide_up(turns, cuts), kMostTurns));
     const int64_t blocks = columns * divide_up<int64_t>(call.count, args.range_rows);
     return run(device, launch, error, [&](const Queue &queue) {
         args.fault = queue.fault;
@@ -35,9 +35,9 @@ tq_status enqueue_dot(const Queue &queue, DotArgs args, int resident) {
     args.fault = queue.fault;
     const int row_blocks = tq_block_count(args.dim);
     for (args.first_block = 0; args.first_block < row_blocks; args.first_block += args.blocks) {
-        args.blocks = least(row_blocks - args.first_block, kDotQueryBlocks);
+        args.blocks = tq_min(row_blocks - args.first_block, kDotQueryBlocks);
         args.queries_per_group =
-            static_cast<int>(least<int64_t>(kDotQueryBlocks / args.blocks, args.query_count));
+            static_cast<int>(tq_min<int64_t>(kDotQueryBlocks / args.blocks, args.query_count));
         const auto groups = divide_up<int64_t>(args.query_count, args.queries_per_group);
         args.groups = static_cast<int>(groups);
         const int64_t blocks =

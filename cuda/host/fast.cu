@@ -36,8 +36,8 @@ template <int kDim, int kSets> Kernel decode_of() {
 
 // A guess at those of its longest request, which takes padding for tokens and no request for idle.
 // It may only choose among kernels: whichever are launched serve any rows between them.
-int64_t longest_rows(const tq_gpu_batch &batch) {
-    return int64_t{greatest(batch.tokens - batch.requests + 1, 1)} * batch.group;
+int64_t longest_rows(const tq_batch &batch) {
+    return int64_t{tq_max(batch.tokens - batch.requests + 1, 1)} * batch.group;
 }
 
 Kernel choose_decode(int dim, [[maybe_unused]] int64_t rows) {
@@ -69,7 +69,7 @@ bool fits(const Device &device, const Kernel &kernel) {
     return kernel.function && kernel.shared_bytes <= device.shared_bytes;
 }
 
-bool has_aligned_rows(const tq_gpu_rows &rows) {
+bool has_aligned_rows(const tq_kernel_rows &rows) {
     const auto address = static_cast<int64_t>(reinterpret_cast<uintptr_t>(rows.data));
     return (address | rows.row_stride | rows.head_stride) % int64_t{sizeof(Wide)} == 0;
 }
@@ -83,15 +83,15 @@ struct Layout {
     int64_t bytes;
 };
 
-Layout lay_out(const Device &device, const tq_gpu_batch &batch, const Kernel &kernel) {
+Layout lay_out(const Device &device, const tq_batch &batch, const Kernel &kernel) {
     const auto fitting =
         static_cast<int>(device.shared_bytes / (kernel.shared_bytes + kReservedBytes));
     const int blocks = device.multiprocessors * clamped(fitting, 1, kernel.residents);
     const int64_t groups = tq_most_groups(&batch, kernel.cuts.group_rows);
     Layout layout = {};
-    layout.slots = greatest(blocks * (batch.requests > 1 ? kernel.waves : 1) / batch.kv_heads, 1);
+    layout.slots = tq_max(blocks * (batch.requests > 1 ? kernel.waves : 1) / batch.kv_heads, 1);
     layout.jobs =
-        batch.requests > 1 ? layout.slots + groups : greatest<int64_t>(layout.slots, groups);
+        batch.requests > 1 ? layout.slots + groups : tq_max<int64_t>(layout.slots, groups);
     const int64_t rows =
         layout.slots > 1 ? int64_t{layout.slots} * batch.kv_heads * kernel.cuts.group_rows : 0;
     layout.denominators_at = rows * batch.value_dim * int64_t{sizeof(float)};
@@ -100,7 +100,7 @@ Layout lay_out(const Device &device, const tq_gpu_batch &batch, const Kernel &ke
     return layout;
 }
 
-tq_status enqueue_jobs(const Device &device, const Queue &queue, const tq_gpu_batch &batch,
+tq_status enqueue_jobs(const Device &device, const Queue &queue, const tq_batch &batch,
                        const Kernel &kernel, tq_interval served_rows, void *scratch) {
     const Layout layout = lay_out(device, batch, kernel);
     uint8_t *start =
@@ -124,23 +124,23 @@ tq_status enqueue_jobs(const Device &device, const Queue &queue, const tq_gpu_ba
     return queue.launch(join_kernel, blocks, kJoinWarps * kWarp, 0, args, true);
 }
 
-bool has_one_block(const tq_gpu_batch &batch) {
+bool has_one_block(const tq_batch &batch) {
     return batch.key_dim == batch.value_dim &&
            (batch.key_dim == TQ_BLOCK || batch.key_dim == TQ_HALF_BLOCK);
 }
 
-bool has_prefill(const tq_gpu_batch &batch) { return longest_rows(batch) > kMostDecodeRows; }
-bool has_decode(const tq_gpu_batch &batch) { return batch.requests > 1 || !has_prefill(batch); }
+bool has_prefill(const tq_batch &batch) { return longest_rows(batch) > kMostDecodeRows; }
+bool has_decode(const tq_batch &batch) { return batch.requests > 1 || !has_prefill(batch); }
 
 // Beside prefills, most requests bring one token.
-Kernel decode_for(const tq_gpu_batch &batch) {
+Kernel decode_for(const tq_batch &batch) {
     return choose_decode(batch.key_dim, has_prefill(batch) ? batch.group : longest_rows(batch));
 }
 
 } // namespace
 
 // Pools and caches align their own rows. A float32 query would lose too much as float16.
-bool serves(const Device &device, const tq_gpu_batch &batch) {
+bool serves(const Device &device, const tq_batch &batch) {
     const bool is_plain =
         !batch.mask.data && !batch.alibi_slopes && !batch.mask_scales && batch.softcap == 0.0f;
     const int64_t rows = int64_t{batch.tokens} * batch.group * batch.kv_heads;
@@ -153,26 +153,25 @@ bool serves(const Device &device, const tq_gpu_batch &batch) {
            (batch.first.queries.format != TQ_F32 && fits(device, choose_prefill(batch.key_dim)));
 }
 
-int64_t scratch_bytes(const Device &device, const tq_gpu_batch &batch) {
+int64_t scratch_bytes(const Device &device, const tq_batch &batch) {
     if (!has_one_block(batch)) return 0;
     const int64_t decode = lay_out(device, batch, decode_for(batch)).bytes;
     if (!has_prefill(batch)) return decode;
-    return greatest(decode, lay_out(device, batch, choose_prefill(batch.key_dim)).bytes);
+    return tq_max(decode, lay_out(device, batch, choose_prefill(batch.key_dim)).bytes);
 }
 
-int64_t most_scratch_bytes(const Device &device, const tq_gpu_batch &batch) {
+int64_t most_scratch_bytes(const Device &device, const tq_batch &batch) {
     if (!has_one_block(batch)) return 0;
     const int dim = batch.key_dim;
     int64_t most = 0;
     for (const Kernel &kernel :
          {choose_decode(dim, 1), choose_decode(dim, kMostDecodeRows), choose_prefill(dim)}) {
-        most = greatest(most, lay_out(device, batch, kernel).bytes);
+        most = tq_max(most, lay_out(device, batch, kernel).bytes);
     }
     return most;
 }
 
-tq_status enqueue(const Device &device, const Queue &queue, const tq_gpu_batch &batch,
-                  void *scratch) {
+tq_status enqueue(const Device &device, const Queue &queue, const tq_batch &batch, void *scratch) {
     const int first_prefill = !has_prefill(batch) ? INT32_MAX
                               : has_decode(batch) ? kMostDecodeRows + 1
                                                   : 1;

@@ -1,7 +1,7 @@
 // The entries of the back-end table for memory and kernels. backend/backend.h describes them.
 #pragma once
 
-#include "gpu/batch.h"
+#include "format/batch.h"
 #include "gpu/describe.h"
 #include "host/device.h"
 
@@ -45,14 +45,14 @@ tq_status decode_tiled(void *device, const tq_decode_tiled_args *args, const tq_
 
 int64_t paged_scratch_bytes(void *device, const tq_paged_plan *plan, const tq_paged_args *args,
                             const tq_launch *launch);
-tq_status paged(void *device, tq_paged_operation operation, const tq_paged_plan *plan,
+tq_status paged(void *device, tq_batch_operation operation, const tq_paged_plan *plan,
                 const tq_paged_args *args, const tq_launch *launch, tq_error *error);
 
-int64_t batch_scratch_bytes(void *device, const tq_gpu_batch *batch);
-tq_status run_batch(void *device, tq_paged_operation operation, const tq_gpu_batch *batch,
+int64_t batch_scratch_bytes(void *device, const tq_batch *batch);
+tq_status run_batch(void *device, tq_batch_operation operation, const tq_batch *batch,
                     const tq_launch *launch, tq_error *error);
 // Two of its three operations.
-tq_status append_batch(void *device, tq_gpu_batch batch, const tq_launch *launch, tq_error *error);
-tq_status seal_batch(void *device, tq_gpu_batch batch, const tq_launch *launch, tq_error *error);
+tq_status append_batch(void *device, tq_batch batch, const tq_launch *launch, tq_error *error);
+tq_status seal_batch(void *device, tq_batch batch, const tq_launch *launch, tq_error *error);
 
 } // namespace tq::gpu

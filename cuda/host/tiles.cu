@@ -13,7 +13,7 @@ tq_status run_tiling(void (*kernel)(TilingArgs), void *device, TilingArgs &args,
     return run(device, launch, error, [&](const Queue &queue) {
         args.fault = queue.fault;
         for (; args.first_head < heads; args.first_head += kLaunchHeads) {
-            const int64_t count = least<int64_t>(heads - args.first_head, kLaunchHeads);
+            const int64_t count = tq_min<int64_t>(heads - args.first_head, kLaunchHeads);
             memcpy(args.pages, pages + args.first_head, count * sizeof *pages);
             TQ_TRY(queue.launch(kernel, count * parts_of_page(args.key_dim, args.value_dim),
                                 kTilingThreads, sizeof(TilingMemory), args));
@@ -22,7 +22,7 @@ tq_status run_tiling(void (*kernel)(TilingArgs), void *device, TilingArgs &args,
     });
 }
 
-tq_status check_rows(const tq_gpu_batch &batch, tq_error *error) {
+tq_status check_rows(const tq_batch &batch, tq_error *error) {
     if (int64_t{batch.tokens} * batch.kv_heads <= TQ_GPU_MOST_ROWS) return TQ_OK;
     return TQ_FAIL(error, TQ_ERROR_UNSUPPORTED,
                    "the call has too many tokens for one GPU launch; split it");
@@ -45,7 +45,7 @@ tq_status decode_tiled(void *device, const tq_decode_tiled_args *call, const tq_
                       error);
 }
 
-tq_status append_batch(void *device, tq_gpu_batch batch, const tq_launch *launch, tq_error *error) {
+tq_status append_batch(void *device, tq_batch batch, const tq_launch *launch, tq_error *error) {
     TQ_TRY(check_rows(batch, error));
     return run(device, launch, error, [&](const Queue &queue) {
         batch.fault = queue.fault;
@@ -55,7 +55,7 @@ tq_status append_batch(void *device, tq_gpu_batch batch, const tq_launch *launch
     });
 }
 
-tq_status seal_batch(void *device, tq_gpu_batch batch, const tq_launch *launch, tq_error *error) {
+tq_status seal_batch(void *device, tq_batch batch, const tq_launch *launch, tq_error *error) {
     TQ_TRY(check_rows(batch, error));
     const int64_t pages = tq_is_in_pools(&batch) || batch.sequences
                               ? batch.tokens / TQ_PAGE + batch.requests
@@ -63,7 +63,7 @@ tq_status seal_batch(void *device, tq_gpu_batch batch, const tq_launch *launch, 
     const int64_t parts = pages * batch.kv_heads * parts_of_page(batch.key_dim, batch.value_dim);
     return run(device, launch, error, [&](const Queue &queue) {
         batch.fault = queue.fault;
-        return queue.launch(seal_batch_kernel, least<int64_t>(parts, multiprocessors(device)),
+        return queue.launch(seal_batch_kernel, tq_min<int64_t>(parts, multiprocessors(device)),
                             kTilingThreads, sizeof(TilingMemory), batch, true);
     });
 }

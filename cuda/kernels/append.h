@@ -18,14 +18,14 @@ struct AppendArgs : tq_gpu_append {
 
 TQ_DEVICE void transfer_row(const tq_gpu_transfer &transfer, int64_t index, uint64_t *fault) {
     const int64_t last = transfer.heads * transfer.count - 1;
-    const int64_t head = least(index, last) / transfer.count;
-    const int64_t row = least(index, last) - head * transfer.count;
+    const int64_t head = tq_min(index, last) / transfer.count;
+    const int64_t row = tq_min(index, last) - head * transfer.count;
     const int dim = transfer.dim;
     uint32_t largest = 0;
     for (int first = 0; first < dim; first += TQ_BLOCK) {
         const auto share = load_share<OctetShare<TQ_BLOCK>>(row_at(transfer.from, head, row),
                                                             transfer.from.format, first, dim);
-        largest = greatest(largest, largest_magnitude(share));
+        largest = tq_max(largest, largest_magnitude(share));
         if (index <= last)
             store_share(row_at(transfer.to, head, row), transfer.to.format, first, dim, share);
     }
@@ -64,7 +64,7 @@ TQ_DEVICE void observe_channel(const tq_gpu_append &args, int index) {
     if (index >= args.kv_heads * dim) return;
     float sum = lane_index() == 0 ? args.previous_sums[index] : 0.0f;
     for (int64_t base = 0; base < args.query_count; base += kWarp) {
-        const int count = static_cast<int>(least<int64_t>(args.query_count - base, kWarp));
+        const int count = static_cast<int>(tq_min<int64_t>(args.query_count - base, kWarp));
         float energy = 0.0f;
         if (lane_index() < count) {
             energy = group_energy(args, index / dim, base + lane_index(), index % dim);

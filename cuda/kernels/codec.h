@@ -25,7 +25,7 @@ TQ_DEVICE RowRange find_range(const CodecArgs &args) {
     const int blocks = tq_block_count(args.dim);
     const int64_t first_row = int64_t{block_index() / blocks} * args.range_rows;
     return {block_index() % blocks * TQ_BLOCK, first_row,
-            static_cast<int>(least<int64_t>(args.count - first_row, args.range_rows))};
+            static_cast<int>(tq_min<int64_t>(args.count - first_row, args.range_rows))};
 }
 
 // A foursome past the range's end repeats its last row, and writes nothing.
@@ -37,7 +37,7 @@ struct Turn {
 // Also prefetches, from byte `offset` of the foursome's next row.
 TQ_DEVICE Turn take_turn(const CodecArgs &args, const RowRange &range, int base, int offset) {
     const int index = base + thread_index() / kFoursome;
-    const int64_t row = range.first_row + least(index, range.count - 1);
+    const int64_t row = range.first_row + tq_min(index, range.count - 1);
     if (index + kCodecRows < range.count)
         prefetch(row_at(args.input, 0, row + kCodecRows) + offset);
     return {row, index < range.count};
@@ -51,7 +51,7 @@ TQ_DEVICE void quantize_as(const CodecArgs &args, const RowRange &range, int for
     for (int base = 0; base < range.count; base += kCodecRows) {
         const int quarter = range.first_value + lane_in_foursome() * (kSize / kFoursome);
         const auto [row, exists] =
-            take_turn(args, range, base, least(quarter, args.dim - 1) * value_bytes);
+            take_turn(args, range, base, tq_min(quarter, args.dim - 1) * value_bytes);
         const auto block = load_share<FoursomeShare<kSize>>(
             row_at(args.input, 0, row), args.input.format, range.first_value, args.dim);
         const uint32_t largest = largest_magnitude(block);

@@ -17,7 +17,7 @@ template <int kSize> TQ_DEVICE void limit_range(FoursomeShare<kSize> &values) {
 
 template <int kSize>
 TQ_DEVICE FoursomeShare<kSize> decode(const Codes<kSize> &codes, const Codebook &codebook,
-                                      float scale, const tq_gpu_signs &signs) {
+                                      float scale, const tq_kernel_signs &signs) {
     FoursomeShare<kSize> values = tq_has_codebook(codebook.bits)
                                       ? look_up(codebook, codes)
                                       : even_levels(codebook.bits, codes);

@@ -81,7 +81,7 @@ TQ_DEVICE void prepare_dot_queries(const DotArgs &args, const DotGroup &group) {
          item += kDotThreads / kWarp) {
         const int block = item / per_block;
         const int index = item % per_block * kOctetsInWarp + octet_in_warp();
-        const int64_t query = group.first + least(index, group.count - 1);
+        const int64_t query = group.first + tq_min(index, group.count - 1);
         const int first = (args.first_block + block) * TQ_BLOCK;
         DotQuery *to = index < group.count ? &group.prepared[block * group.count + index] : nullptr;
         if (tq_block_size(args.dim, first) == TQ_BLOCK) {
@@ -125,17 +125,17 @@ TQ_DEVICE void score_plane(const DotArgs &args, const DotGroup &group, int64_t b
                            int plane) {
     const int first = (args.first_block + block) * TQ_BLOCK;
     const int size = tq_block_size(args.dim, first);
-    const int last = static_cast<int>(least<int64_t>(args.key_count - base, kWarp)) - 1;
+    const int last = static_cast<int>(tq_min<int64_t>(args.key_count - base, kWarp)) - 1;
     const int own = foursome_in_warp() + 8 * lane_in_foursome();
     const uint8_t *blocks =
         row_at(args.keys, 0, base) + (args.first_block + block) * args.block_bytes;
 
-    const uint32_t header = *as<uint32_t>(blocks + least(own, last) * args.keys.row_stride);
+    const uint32_t header = *as<uint32_t>(blocks + tq_min(own, last) * args.keys.row_stride);
     Span<kBits> spans[kFoursome];
     TQ_UNROLL
     for (int i = 0; i < kFoursome; i++) {
         const uint8_t *key =
-            blocks + least(foursome_in_warp() + 8 * i, last) * args.keys.row_stride;
+            blocks + tq_min(foursome_in_warp() + 8 * i, last) * args.keys.row_stride;
         // Past a short block, any span will do: the query is zero there.
         spans[i] = load_span<kBits>(key + tq_codes_offset(args.keys.format, plane, size),
                                     lane_in_foursome() & (size / kSpan - 1));
@@ -146,7 +146,7 @@ TQ_DEVICE void score_plane(const DotArgs &args, const DotGroup &group, int64_t b
 
     const float scale = tq_flush(tq_scale_in_header(header, args.keys.format, plane));
     if (!tq_is_finite(scale)) {
-        report(args.fault, TQ_FAULT_SCALE, TQ_FAULT_NO_HEAD, base + least(own, last));
+        report(args.fault, TQ_FAULT_SCALE, TQ_FAULT_NO_HEAD, base + tq_min(own, last));
     }
     TQ_NO_UNROLL
     for (int index = 0; index < group.count; index++) {
@@ -183,7 +183,7 @@ template <int kBits> TQ_DEVICE void score_keys(const DotArgs &args, const DotGro
 
 TQ_KERNEL(kDotThreads, kDotResidents) dot_kernel(TQ_KERNEL_ARGUMENT DotArgs args) {
     const int64_t first = int64_t{block_index() % args.groups} * args.queries_per_group;
-    const auto count = least<int64_t>(args.query_count - first, args.queries_per_group);
+    const auto count = tq_min<int64_t>(args.query_count - first, args.queries_per_group);
     const DotGroup group = {first, static_cast<int>(count), as<DotQuery>(shared_memory())};
     prepare_dot_queries(args, group);
     sync_block();

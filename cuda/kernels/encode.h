@@ -51,7 +51,7 @@ template <int kSize> struct Coded {
 
 template <int kSize>
 TQ_DEVICE Coded<kSize> code_evenly(FoursomeShare<kSize> block, int exponent, int bits,
-                                   const tq_gpu_rotation &rotation) {
+                                   const tq_kernel_rotation &rotation) {
     rotate(block, rotation.planes[0]);
     const float largest = tq_float_of(largest_magnitude(block));
     const float factor = tq_even_factor(bits, largest);
@@ -66,7 +66,7 @@ TQ_DEVICE Coded<kSize> code_evenly(FoursomeShare<kSize> block, int exponent, int
 
 // Rotates the block to a unit vector, and returns its norm.
 template <int kSize>
-TQ_DEVICE float normalize(FoursomeShare<kSize> &block, const tq_gpu_rotation &rotation) {
+TQ_DEVICE float normalize(FoursomeShare<kSize> &block, const tq_kernel_rotation &rotation) {
     const float norm = sqrtf(sum_of_products(block, block));
     rotate(block, rotation.planes[0]);
     multiply(block, tq_hadamard_gain(kSize) / norm);
@@ -75,7 +75,8 @@ TQ_DEVICE float normalize(FoursomeShare<kSize> &block, const tq_gpu_rotation &ro
 
 template <int kSize>
 TQ_DEVICE Coded<kSize> code_by_codebook(FoursomeShare<kSize> block, int exponent,
-                                        const Encoder &encoder, const tq_gpu_rotation &rotation) {
+                                        const Encoder &encoder,
+                                        const tq_kernel_rotation &rotation) {
     const float norm = normalize(block, rotation);
     const Codes<kSize> codes = nearest_codes(encoder, block);
     float scale = norm;
@@ -86,7 +87,7 @@ TQ_DEVICE Coded<kSize> code_by_codebook(FoursomeShare<kSize> block, int exponent
 // For any format of one plane.
 template <int kSize>
 TQ_DEVICE Coded<kSize> code_plane(const FoursomeShare<kSize> &block, int exponent,
-                                  const Encoder &encoder, const tq_gpu_rotation &rotation) {
+                                  const Encoder &encoder, const tq_kernel_rotation &rotation) {
     const int bits = encoder.codebook.bits;
     if (tq_has_codebook(bits)) return code_by_codebook(block, exponent, encoder, rotation);
     return code_evenly(block, exponent, bits, rotation);
@@ -104,7 +105,7 @@ template <int kSize> TQ_DEVICE Codes<kSize> sign_bits(const FoursomeShare<kSize>
 // Returns the larger scale.
 template <int kSize>
 TQ_DEVICE float encode_with_residual(Destination to, const FoursomeShare<kSize> &block,
-                                     int exponent, const tq_gpu_rotation &rotation,
+                                     int exponent, const tq_kernel_rotation &rotation,
                                      const Encoder &encoder) {
     FoursomeShare<kSize> unit = block;
     const float norm = tq_round_to_bf16(normalize(unit, rotation));
@@ -132,7 +133,7 @@ TQ_DEVICE float encode_with_residual(Destination to, const FoursomeShare<kSize> 
 // `largest` is the block's largest_magnitude. Returns false if a scale overflows.
 template <int kSize>
 TQ_DEVICE bool encode(Destination to, FoursomeShare<kSize> block, uint32_t largest,
-                      const Encoder &encoder, const tq_gpu_rotation &rotation) {
+                      const Encoder &encoder, const tq_kernel_rotation &rotation) {
     const int exponent = tq_prescale_exponent(largest);
     prescale(block, exponent);
     if (encoder.format == TQ_TQ3_QJL) {

@@ -10,7 +10,7 @@ namespace tq::gpu {
 constexpr int kSumThreads = 64;
 
 struct KeySumArgs {
-    tq_gpu_rows keys;
+    tq_kernel_rows keys;
     double *sums;
     int heads;
     int dim;

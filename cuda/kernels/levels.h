@@ -39,7 +39,7 @@ TQ_DEVICE Span<kBits> load_quarter(const uint8_t *codes, int index) {
             TQ_UNROLL
             for (int i = 0; i < kWords; i++) {
                 span.words[i] =
-                    permute_bytes(span.words[i], span.words[least(i + 1, kWords - 1)], selector);
+                    permute_bytes(span.words[i], span.words[tq_min(i + 1, kWords - 1)], selector);
             }
         }
         return span;

@@ -1,13 +1,13 @@
 // What an engine's batch may hold beside good requests: bad numbers, and padding.
 #pragma once
 
-#include "gpu/sequences.h"
+#include "format/sequences.h"
 #include "kernels/rows.h"
 
 namespace tq::gpu {
 
 // Every thread of a grid calls it. Other code skips a bad request in silence.
-TQ_DEVICE void report_bad_requests(const tq_gpu_batch &batch, int threads) {
+TQ_DEVICE void report_bad_requests(const tq_batch &batch, int threads) {
     if (!tq_is_in_pools(&batch)) return;
     TQ_NO_UNROLL
     for (int64_t request = int64_t{block_index()} * threads + thread_index();
@@ -19,11 +19,11 @@ TQ_DEVICE void report_bad_requests(const tq_gpu_batch &batch, int threads) {
 }
 
 // Every thread of a grid calls it, once earlier kernels are done. A warp clears a row at a time.
-TQ_DEVICE void clear_padding(const tq_gpu_batch &batch, int warps) {
+TQ_DEVICE void clear_padding(const tq_batch &batch, int warps) {
     const tq_interval real = tq_real_tokens(&batch);
-    const int real_count = greatest(real.end - real.begin, 0);
+    const int real_count = tq_max(real.end - real.begin, 0);
     const int heads = batch.kv_heads * batch.group;
-    const tq_gpu_rows &output = batch.first.output;
+    const tq_kernel_rows &output = batch.first.output;
     TQ_NO_UNROLL
     for (int64_t index = int64_t{block_index()} * warps + warp_index();
          index < int64_t{batch.tokens - real_count} * heads;
@@ -39,7 +39,7 @@ TQ_DEVICE void clear_padding(const tq_gpu_batch &batch, int warps) {
 }
 
 // Returns whether the stretch has memory.
-TQ_DEVICE bool check_block(const tq_gpu_batch &batch, int request, const tq_gpu_stretch &stretch) {
+TQ_DEVICE bool check_block(const tq_batch &batch, int request, const tq_stretch &stretch) {
     if (stretch.fault == TQ_FAULT_BLOCK)
         report(batch.fault, TQ_FAULT_BLOCK, request, stretch.entry);
     return stretch.values.data != nullptr;

@@ -37,7 +37,7 @@ template <int kBlockSize, int kBlockLanes> struct Share {
 template <int kSize> using FoursomeShare = Share<kSize, kFoursome>;
 template <int kSize> using OctetShare = Share<kSize, kOctet>;
 
-TQ_DEVICE uint8_t *row_at(const tq_gpu_rows &rows, int64_t head, int64_t row) {
+TQ_DEVICE uint8_t *row_at(const tq_kernel_rows &rows, int64_t head, int64_t row) {
     return rows.data + head * rows.head_stride + row * rows.row_stride;
 }
 

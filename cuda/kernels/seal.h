@@ -42,7 +42,7 @@ struct Column {
     float values[kColumn];
 };
 
-TQ_DEVICE Column load_column(const tq_gpu_rows &keys, int channel) {
+TQ_DEVICE Column load_column(const tq_kernel_rows &keys, int channel) {
     Column column;
     TQ_UNROLL
     for (int i = 0; i < kColumn; i++) {
@@ -80,12 +80,12 @@ TQ_DEVICE int centre_page(const tq_gpu_seal &args, const Statistics &statistics)
     uint32_t largest = 0;
     for (int base = 0; base < args.key_dim; base += kPlanThreads / kOctet) {
         const int channel = base + thread_index() / kOctet;
-        const Column column = load_column(args.keys, least(channel, args.key_dim - 1));
+        const Column column = load_column(args.keys, tq_min(channel, args.key_dim - 1));
         report_bad_keys(args, column);
         const uint16_t mean = tq_to_bf16(column_mean(column));
         if (channel < args.key_dim && lane_in_octet() == 0) statistics.means[channel] = mean;
         for (const float key : column.values) {
-            largest = greatest(largest, tq_magnitude(tq_centre(key, tq_from_bf16(mean))));
+            largest = tq_max(largest, tq_magnitude(tq_centre(key, tq_from_bf16(mean))));
         }
     }
     largest = max_over<kWarp>(largest);
@@ -99,7 +99,7 @@ TQ_DEVICE void measure_energies(const tq_gpu_seal &args, const Statistics &stati
                                 int exponent) {
     for (int base = 0; base < args.key_dim; base += kPlanThreads / kOctet) {
         const int own = base + thread_index() / kOctet;
-        const int channel = least(own, args.key_dim - 1);
+        const int channel = tq_min(own, args.key_dim - 1);
         Column column = load_column(args.keys, channel);
         for (float &value : column.values) {
             value =
@@ -188,7 +188,7 @@ struct SealedRow {
 
 // Returns the block's largest magnitude, or the limit if its scale overflows.
 template <int kSize>
-TQ_DEVICE uint32_t fill_block(const SealedRow &row, int first, const tq_gpu_rotation &rotation) {
+TQ_DEVICE uint32_t fill_block(const SealedRow &row, int first, const tq_kernel_rotation &rotation) {
     FoursomeShare<kSize> block =
         load_share<FoursomeShare<kSize>>(row.from, row.from_format, first, row.dim);
     const uint32_t largest = largest_magnitude(block);
@@ -209,7 +209,7 @@ TQ_DEVICE uint32_t fill_block(const SealedRow &row, int first, const tq_gpu_rota
     const Destination to = {row.to + tq_block_offset(row.format, first), true};
     const bool fits = encode(to, block, largest_magnitude(block),
                              make_encoder(row.format, true, kSize), rotation);
-    return fits ? largest : greatest(largest, TQ_SEAL_MAGNITUDE_LIMIT);
+    return fits ? largest : tq_max(largest, TQ_SEAL_MAGNITUDE_LIMIT);
 }
 
 TQ_DEVICE SealedRow locate_row(const tq_gpu_seal &args, int head, int token, bool is_key) {

@@ -10,7 +10,7 @@ constexpr int kLaunchHeads = 64;
 // The heads' entries travel as kernel arguments, so that a captured graph holds them.
 struct TilingArgs : tq_gpu_tiling {
     int first_head;
-    tq_gpu_tiled_page pages[kLaunchHeads];
+    tq_kernel_page pages[kLaunchHeads];
 };
 
 TQ_DEVICE Part own_part(const TilingArgs &args) {
@@ -22,7 +22,7 @@ TQ_DEVICE Part own_part(const TilingArgs &args) {
 
 // `data` is null for a side that is left alone.
 TQ_DEVICE TokenRow own_row(const TilingArgs &args, const Part &part) {
-    const tq_gpu_rows &rows = part.side == TQ_KEYS ? args.keys : args.values;
+    const tq_kernel_rows &rows = part.side == TQ_KEYS ? args.keys : args.values;
     const int wanted = own_token() - args.first;
     const int row = clamped(wanted, 0, args.count - 1);
     return {rows.data ? row_at(rows, part.head, row) : nullptr, rows.format, row, row == wanted};

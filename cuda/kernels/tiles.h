@@ -59,7 +59,7 @@ TQ_DEVICE bool is_spoiled(const uint8_t *means, const uint16_t *balance, int fir
     bool spoiled = false;
     TQ_UNROLL
     for (int base = 0; base < TQ_BLOCK; base += kWarp) {
-        const int channel = least(base + lane_index(), dim - first - 1);
+        const int channel = tq_min(base + lane_index(), dim - first - 1);
         spoiled |= !is_finite_bf16(as<uint16_t>(means)[channel]);
         if (balance) spoiled |= !is_finite_bf16(balance[first + channel]);
     }

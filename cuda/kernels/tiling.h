@@ -4,7 +4,7 @@
 #pragma once
 
 #include "format/balance.h"
-#include "gpu/sequences.h"
+#include "format/sequences.h"
 #include "kernels/decode.h"
 #include "kernels/encode.h"
 #include "kernels/tiles.h"
@@ -49,8 +49,7 @@ TQ_SHARED int parts_of_page(int key_dim, int value_dim) {
     return tq_block_count(key_dim) + tq_block_count(value_dim);
 }
 
-TQ_DEVICE Part find_part(const tq_gpu_stretch &page, int head, int index, int key_dim,
-                         int value_dim) {
+TQ_DEVICE Part find_part(const tq_stretch &page, int head, int index, int key_dim, int value_dim) {
     const int value_block = index - tq_block_count(key_dim);
     if (value_block < 0) {
         return {const_cast<uint8_t *>(page.keys.data),
@@ -240,7 +239,7 @@ template <int kSize> TQ_DEVICE void condition(FoursomeShare<kSize> &block, const
 
 template <int kSize>
 TQ_DEVICE void seal_as(const Part &part, const TokenRow &row, bool keeps_means,
-                       const tq_gpu_rotation &rotation, uint64_t *fault) {
+                       const tq_kernel_rotation &rotation, uint64_t *fault) {
     auto block = load_share<FoursomeShare<kSize>>(row.data, row.format, part.first, part.dim);
     uint32_t largest = largest_magnitude(block);
     // A bad value spoils the mean, and so every row. It is named before they are.
@@ -279,7 +278,7 @@ TQ_DEVICE void seal_as(const Part &part, const TokenRow &row, bool keeps_means,
 
 // Unless `keeps_means`, every token has a row.
 TQ_DEVICE void seal_part(const Part &part, const TokenRow &row, bool keeps_means,
-                         const tq_gpu_rotation &rotation, uint64_t *fault) {
+                         const tq_kernel_rotation &rotation, uint64_t *fault) {
     if (tq_block_size(part.dim, part.first) == TQ_BLOCK) {
         seal_as<TQ_BLOCK>(part, row, keeps_means, rotation, fault);
     } else {
@@ -292,7 +291,7 @@ TQ_DEVICE void seal_part(const Part &part, const TokenRow &row, bool keeps_means
 
 template <int kSize>
 TQ_DEVICE FoursomeShare<kSize> decode_codes(const Part &part, const TokenRow &row,
-                                            const tq_gpu_rotation &rotation, uint64_t *fault) {
+                                            const tq_kernel_rotation &rotation, uint64_t *fault) {
     read_tiles(part);
     sync_block();
     const int bits = tq_bits(part.format);
@@ -321,7 +320,7 @@ TQ_DEVICE FoursomeShare<kSize> decode_codes(const Part &part, const TokenRow &ro
 }
 
 template <int kSize>
-TQ_DEVICE void decode_as(const Part &part, const TokenRow &row, const tq_gpu_rotation &rotation,
+TQ_DEVICE void decode_as(const Part &part, const TokenRow &row, const tq_kernel_rotation &rotation,
                          uint64_t *fault) {
     FoursomeShare<kSize> block = {};
     if (tq_is_quantized(part.format)) {
@@ -336,8 +335,8 @@ TQ_DEVICE void decode_as(const Part &part, const TokenRow &row, const tq_gpu_rot
     if (row.exists) store_share(row.data, row.format, part.first, part.dim, block);
 }
 
-TQ_DEVICE void decode_part(const Part &part, const TokenRow &row, const tq_gpu_rotation &rotation,
-                           uint64_t *fault) {
+TQ_DEVICE void decode_part(const Part &part, const TokenRow &row,
+                           const tq_kernel_rotation &rotation, uint64_t *fault) {
     if (tq_block_size(part.dim, part.first) == TQ_BLOCK) {
         decode_as<TQ_BLOCK>(part, row, rotation, fault);
     } else {

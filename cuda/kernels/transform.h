@@ -14,7 +14,7 @@ template <typename Block> TQ_DEVICE void multiply(Block &share, float factor) {
 template <typename Block> TQ_DEVICE uint32_t largest_magnitude(const Block &share) {
     uint32_t largest = 0;
     TQ_UNROLL
-    for (int i = 0; i < share.kCount; i++) largest = greatest(largest, tq_bits_of(share[i]) << 1);
+    for (int i = 0; i < share.kCount; i++) largest = tq_max(largest, tq_bits_of(share[i]) << 1);
     return max_over<Block::kLanes>(largest) >> 1;
 }
 
@@ -78,7 +78,7 @@ template <typename Block> TQ_DEVICE void walsh_hadamard(Block &share) {
 }
 
 template <typename Block>
-TQ_DEVICE void flip_signs(Block &share, const tq_gpu_signs &signs, int round) {
+TQ_DEVICE void flip_signs(Block &share, const tq_kernel_signs &signs, int round) {
     const uint32_t *words = signs.words + round * (Block::kSize / 32);
     const int lane = Block::lane();
     TQ_UNROLL
@@ -93,7 +93,7 @@ TQ_DEVICE void flip_signs(Block &share, const tq_gpu_signs &signs, int round) {
 }
 
 // Neither direction applies the gain.
-template <typename Block> TQ_DEVICE void rotate(Block &share, const tq_gpu_signs &signs) {
+template <typename Block> TQ_DEVICE void rotate(Block &share, const tq_kernel_signs &signs) {
     TQ_NO_UNROLL
     for (int round = 0; round < TQ_ROUNDS; round++) {
         flip_signs(share, signs, round);
@@ -101,7 +101,7 @@ template <typename Block> TQ_DEVICE void rotate(Block &share, const tq_gpu_signs
     }
 }
 
-template <typename Block> TQ_DEVICE void rotate_back(Block &share, const tq_gpu_signs &signs) {
+template <typename Block> TQ_DEVICE void rotate_back(Block &share, const tq_kernel_signs &signs) {
     TQ_NO_UNROLL
     for (int round = TQ_ROUNDS - 1; round >= 0; round--) {
         walsh_hadamard(share);

@@ -14,10 +14,8 @@ constexpr int kFoursome = 4; // neighbouring lanes
 constexpr int kOctet = 8;
 constexpr int kOctetsInWarp = kWarp / kOctet;
 
-template <typename T> TQ_SHARED constexpr T least(T a, T b) { return a < b ? a : b; }
-template <typename T> TQ_SHARED T greatest(T a, T b) { return a > b ? a : b; }
 template <typename T> TQ_SHARED T clamped(T value, T low, T high) {
-    return least(greatest(value, low), high);
+    return tq_min(tq_max(value, low), high);
 }
 template <typename T> TQ_SHARED T divide_up(T a, T b) { return (a + b - 1) / b; }
 
@@ -57,7 +55,7 @@ template <int kLanes> TQ_DEVICE float sum_over(float value) {
 template <int kLanes> TQ_DEVICE uint32_t max_over(uint32_t value) {
     TQ_UNROLL
     for (int mask = kLanes / 2; mask > 0; mask /= 2) {
-        value = greatest(value, shuffle_xor(value, mask));
+        value = tq_max(value, shuffle_xor(value, mask));
     }
     return value;
 }

@@ -31,7 +31,7 @@ static attention_kernel choose_kernel(const tq_mtl_batch *args) {
                                                {TQ_MTL_KERNEL_attend_4, 4, 2},
                                                {TQ_MTL_KERNEL_attend_8, 8, 2},
                                                {TQ_MTL_KERNEL_attend_16, MOST_ROWS, 2}};
-    const tq_gpu_batch *batch = &args->batch;
+    const tq_batch *batch = &args->batch;
     const int64_t rows = tq_mtl_groups(batch->tokens, batch->requests) * batch->group;
     if (rows <= MOST_ROWS && args->segment_count == 0 && !batch->mask.data &&
         !batch->alibi_slopes && batch->key_dim <= TQ_BLOCK && batch->value_dim <= TQ_BLOCK) {
@@ -44,11 +44,11 @@ static attention_kernel choose_kernel(const tq_mtl_batch *args) {
 
 /* ---- Scratch ---- */
 
-static int64_t query_rows(const tq_gpu_batch *batch) {
+static int64_t query_rows(const tq_batch *batch) {
     return (int64_t)batch->tokens * batch->kv_heads * batch->group;
 }
 
-static int64_t slabs_of(const tq_gpu_batch *batch) {
+static int64_t slabs_of(const tq_batch *batch) {
     return tq_mtl_groups(batch->value_dim, TQ_MTL_SLAB);
 }
 
@@ -68,14 +68,14 @@ int64_t tq_mtl_scratch_bytes(void *device, const tq_attention_args *args, const 
     return scratch_bytes(args->query_heads * args->query_count, args->value_dim);
 }
 
-int64_t tq_mtl_batch_scratch_bytes(void *device, const tq_gpu_batch *batch) {
+int64_t tq_mtl_batch_scratch_bytes(void *device, const tq_batch *batch) {
     (void)device;
     return scratch_bytes(query_rows(batch), batch->value_dim);
 }
 
 static void place_splits(tq_mtl_batch *args, attention_kernel kernel, int64_t stretches,
                          void *scratch) {
-    const tq_gpu_batch *batch = &args->batch;
+    const tq_batch *batch = &args->batch;
     const int64_t groups = tq_mtl_groups(query_rows(batch), kernel.rows) * slabs_of(batch);
     const int64_t most = clamp(WANTED_GROUPS / groups, 1, MAX_SPLITS);
     args->splits = (int32_t)clamp(stretches / kernel.least_stretches, 1, most);
@@ -86,7 +86,7 @@ static void place_splits(tq_mtl_batch *args, attention_kernel kernel, int64_t st
 
 /* ---- Launches ---- */
 
-static int64_t groups_in_one_command(const tq_gpu_batch *batch, int rows, int64_t stretches) {
+static int64_t groups_in_one_command(const tq_batch *batch, int rows, int64_t stretches) {
     const double products = (double)(stretches + 1) * TQ_PAGE * rows * batch->kv_heads *
                             (double)(batch->key_dim * slabs_of(batch) + batch->value_dim);
     return 1 + (int64_t)(TQ_MTL_COMMAND_PRODUCTS / products);
@@ -95,7 +95,7 @@ static int64_t groups_in_one_command(const tq_gpu_batch *batch, int rows, int64_
 /* A long prefill takes several command buffers, each with some of the groups of rows. */
 static tq_status attend(tq_mtl_device *device, tq_mtl_batch *args, tq_mtl_bytes segments,
                         int64_t stretches, const tq_launch *launch, tq_error *error) {
-    const tq_gpu_batch *batch = &args->batch;
+    const tq_batch *batch = &args->batch;
     if (query_rows(batch) > TQ_GPU_MOST_ROWS) {
         return TQ_FAIL(error, TQ_ERROR_UNSUPPORTED,
                        "the call has %" PRId64 " query rows, too many for Metal: split it",
@@ -125,8 +125,8 @@ static tq_status attend(tq_mtl_device *device, tq_mtl_batch *args, tq_mtl_bytes 
     return TQ_OK;
 }
 
-tq_status tq_mtl_attend_batch(tq_mtl_device *device, const tq_gpu_batch *batch,
-                              const tq_launch *launch, tq_error *error) {
+tq_status tq_mtl_attend_batch(tq_mtl_device *device, const tq_batch *batch, const tq_launch *launch,
+                              tq_error *error) {
     static const tq_gpu_segment none; /* Metal wants something bound */
     tq_mtl_batch args = {.batch = *batch};
     return attend(device, &args, (tq_mtl_bytes){&none, sizeof none}, batch->most_pages, launch,
@@ -172,7 +172,7 @@ static tq_status attend_with_table(tq_mtl_device *device, const tq_attention_arg
     }
     tq_mtl_batch call = {.segment_count = 0};
     tq_describe_tiled_attention(args, &call.batch);
-    const int64_t stretches = call.batch.most_pages + tq_count_stretches(args);
+    const int64_t stretches = call.batch.most_pages + tq_count_segment_stretches(args);
     if (args->tiled.count == 0) call.batch.first.pages = NULL;
     if (!tq_describe_sinks(args, &call.batch)) call.segment_count = (int32_t)args->segment_count;
     return attend(device, &call, (tq_mtl_bytes){segments, list->bytes}, stretches, launch, error);

@@ -2,8 +2,8 @@
 #ifndef TQ_METAL_OPERATIONS_H
 #define TQ_METAL_OPERATIONS_H
 
+#include "format/sequences.h"
 #include "gpu/describe_batch.h"
-#include "gpu/sequences.h"
 #include "host/device.h"
 
 tq_status tq_mtl_quantize(void *device, const tq_codec_args *args, const tq_launch *launch,
@@ -27,20 +27,20 @@ tq_status tq_mtl_decode_tiled(void *device, const tq_decode_tiled_args *args,
                               const tq_launch *launch, tq_error *error);
 int64_t tq_mtl_paged_scratch_bytes(void *device, const tq_paged_plan *plan,
                                    const tq_paged_args *args, const tq_launch *launch);
-tq_status tq_mtl_paged(void *device, tq_paged_operation operation, const tq_paged_plan *plan,
+tq_status tq_mtl_paged(void *device, tq_batch_operation operation, const tq_paged_plan *plan,
                        const tq_paged_args *args, const tq_launch *launch, tq_error *error);
-int64_t tq_mtl_batch_scratch_bytes(void *device, const tq_gpu_batch *batch);
-tq_status tq_mtl_run_batch(void *device, tq_paged_operation operation, const tq_gpu_batch *batch,
+int64_t tq_mtl_batch_scratch_bytes(void *device, const tq_batch *batch);
+tq_status tq_mtl_run_batch(void *device, tq_batch_operation operation, const tq_batch *batch,
                            const tq_launch *launch, tq_error *error);
 
 /* ---- What they share ---- */
 
-tq_status tq_mtl_check_batch(tq_mtl_device *device, const tq_gpu_batch *args, tq_error *error);
-tq_status tq_mtl_attend_batch(tq_mtl_device *device, const tq_gpu_batch *batch,
-                              const tq_launch *launch, tq_error *error);
+tq_status tq_mtl_check_batch(tq_mtl_device *device, const tq_batch *args, tq_error *error);
+tq_status tq_mtl_attend_batch(tq_mtl_device *device, const tq_batch *batch, const tq_launch *launch,
+                              tq_error *error);
 
 /* Only an engine's requests can be bad, so the grid is empty for others. */
-static inline tq_mtl_step tq_mtl_check_requests(const tq_gpu_batch *batch) {
+static inline tq_mtl_step tq_mtl_check_requests(const tq_batch *batch) {
     const int64_t requests = tq_is_in_pools(batch) ? batch->requests : 0;
     return (tq_mtl_step){TQ_MTL_KERNEL_check_requests,
                          {tq_mtl_groups(requests, TQ_MTL_THREADS), 1, 1}};

@@ -1,7 +1,5 @@
 #include "host/operations.h"
 
-static int64_t larger(int64_t a, int64_t b) { return a > b ? a : b; }
-
 static tq_status check_append(tq_mtl_device *device, const tq_gpu_append *args, tq_error *error) {
     for (int i = 0; i < 2; i++) {
         const tq_gpu_transfer *transfer = &args->transfers[i];
@@ -23,8 +21,8 @@ tq_status tq_mtl_append_tokens(void *device, const tq_append_args *args, const t
                         {tq_mtl_groups(append.key_dim, TQ_MTL_THREADS), append.kv_heads, 3}};
     for (int i = 0; i < 2; i++) {
         const tq_gpu_transfer *transfer = &append.transfers[i];
-        step.groups[0] = larger(step.groups[0], tq_mtl_groups(transfer->count, TQ_MTL_SIMD_GROUPS));
-        step.groups[1] = larger(step.groups[1], transfer->heads);
+        step.groups[0] = tq_max(step.groups[0], tq_mtl_groups(transfer->count, TQ_MTL_SIMD_GROUPS));
+        step.groups[1] = tq_max(step.groups[1], transfer->heads);
     }
     const tq_mtl_work work = {
         .arguments = {&append, sizeof append}, .fault = &append.fault, .steps = {step}};
@@ -40,7 +38,7 @@ tq_status tq_mtl_seal_page(void *device, const tq_seal_args *args, int64_t slot_
     TQ_MTL_REQUIRE_MEMORY(pages);
     tq_gpu_seal seal;
     tq_describe_seal(args, slot_bytes, &seal);
-    const int64_t groups = larger(tq_mtl_row_groups(TQ_PAGE, seal.key_dim),
+    const int64_t groups = tq_max(tq_mtl_row_groups(TQ_PAGE, seal.key_dim),
                                   tq_mtl_row_groups(TQ_PAGE, seal.value_dim));
     const int blocks = tq_block_count(seal.key_dim) + tq_block_count(seal.value_dim);
     const tq_mtl_work work = {

@@ -77,14 +77,14 @@ kernel void append_tokens(constant tq_gpu_append &args [[buffer(0)]],
 kernel void append_batch(constant tq_mtl_batch &args [[buffer(0)]],
                          uint3 group [[threadgroup_position_in_grid]],
                          uint rank [[thread_index_in_threadgroup]]) {
-    constant tq_gpu_batch &batch = args.batch;
+    constant tq_batch &batch = args.batch;
     const int64_t token = int64_t(group.x) * TQ_MTL_SIMD_GROUPS + rank / TQ_MTL_SIMD_WIDTH;
     const Owner owner = open_token(batch, token, int(group.y));
     if (owner.sequence.count == 0) return;
     const int row = int(token) - owner.sequence.start;
-    const tq_gpu_place place =
+    const tq_place place =
         tq_exact_place(&batch, owner.sequence, int(owner.sequence.position) + row);
-    const tq_gpu_stretch stretch = stretch_at(batch, owner, place);
+    const tq_stretch stretch = stretch_at(batch, owner, place);
     if (stretch.values.data == 0) return;
 
     const bool is_key = int(group.z) == TQ_KEYS;

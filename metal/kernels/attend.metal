@@ -46,7 +46,7 @@ inline void finish_row(constant tq_mtl_batch &args, threadgroup Workspace<ROWS> 
 }
 
 /* Those that some row of the task may see. Rows go query by query, so they see nearly the same. */
-inline tq_interval stretches_in_reach(constant tq_gpu_batch &batch, Task task,
+inline tq_interval stretches_in_reach(constant tq_batch &batch, Task task,
                                       constant tq_gpu_segment &segment) {
     const tq_interval reach = {tq_reach_of(task.rule, task.rows.begin / batch.group).begin,
                                tq_reach_of(task.rule, (task.rows.end - 1) / batch.group).end};
@@ -60,7 +60,7 @@ inline void attend(constant tq_mtl_batch &args, constant tq_gpu_segment *segment
                    threadgroup Workspace<ROWS> &work, uint3 group, int rank) {
     static_assert(sizeof(Workspace<ROWS>) == TQ_MTL_ATTEND_BYTES(ROWS),
                   "the host reserves this much");
-    constant tq_gpu_batch &batch = args.batch;
+    constant tq_batch &batch = args.batch;
     const Task task = open_task(args, group, ROWS);
     if (task.rows.begin == task.rows.end) return;
     if (rank < ROWS) {
@@ -69,7 +69,7 @@ inline void attend(constant tq_mtl_batch &args, constant tq_gpu_segment *segment
         work.softmax[rank].total = 0.0f;
     }
     load_codebooks(work.centroids, centroid_halves, rank);
-    const tq_gpu_walk walk = tq_plan_walk(&batch, task.owner.sequence, task.rows, TQ_PAGE);
+    const tq_walk walk = tq_plan_walk(&batch, task.owner.sequence, task.rows, TQ_PAGE);
     const int split = int(group.z) % args.splits;
     const Share share = share_values(batch.value_dim, int(group.z) / args.splits, rank);
 

@@ -1,28 +1,28 @@
 /* What the kernels of a batch share: finding a sequence, and the memory of its tokens. */
-#include "gpu/sequences.h"
+#include "format/sequences.h"
 #include "kernels/rows.metal"
 
 /* One KV head of one request. */
 struct Owner {
-    tq_gpu_sequence sequence; /* a count that is not positive means there is nothing to do */
+    tq_sequence sequence; /* a count that is not positive means there is nothing to do */
     int request;
     int head;
 };
 
-inline Owner open_request(constant tq_gpu_batch &batch, int request, int head) {
+inline Owner open_request(constant tq_batch &batch, int request, int head) {
     return Owner{tq_sequence_of(&batch, request), request, head};
 }
 
 /* A token of the batch that belongs to no request gets a count of 0. */
-inline Owner open_token(constant tq_gpu_batch &batch, int64_t token, int head) {
+inline Owner open_token(constant tq_batch &batch, int64_t token, int head) {
     Owner owner = open_request(batch, tq_request_of(&batch, int(token)), head);
     const int64_t row = token - owner.sequence.start;
     if (row < 0 || row >= owner.sequence.count) owner.sequence.count = 0;
     return owner;
 }
 
-inline tq_gpu_stretch stretch_at(constant tq_gpu_batch &batch, Owner owner, tq_gpu_place place) {
-    const tq_gpu_stretch stretch =
+inline tq_stretch stretch_at(constant tq_batch &batch, Owner owner, tq_place place) {
+    const tq_stretch stretch =
         tq_stretch_at(&batch, owner.sequence, owner.request, owner.head, place);
     if (stretch.fault == TQ_FAULT_BLOCK) {
         report(batch.fault, TQ_FAULT_BLOCK, owner.request, stretch.entry);

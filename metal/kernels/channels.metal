@@ -12,7 +12,7 @@ struct PageRows {
     tq_interval tokens;
 };
 
-inline PageRows page_rows(constant tq_gpu_rows &rows, int head, tq_interval tokens) {
+inline PageRows page_rows(constant tq_kernel_rows &rows, int head, tq_interval tokens) {
     return PageRows{row_address(rows, head, 0), 0, rows.row_stride, rows.format, TQ_PAGE, tokens};
 }
 

@@ -82,7 +82,7 @@ inline Place place_of_lane(int dim, int lane) {
 }
 
 template <int ROWS>
-inline void score_tiles(constant tq_gpu_batch &batch, threadgroup Decoding<ROWS> &work,
+inline void score_tiles(constant tq_batch &batch, threadgroup Decoding<ROWS> &work,
                         threadgroup Factors<ROWS> &factors, thread Running<ROWS> &running,
                         Tokens tokens, int lane, thread float4 *scores) {
     const Place place = place_of_lane(batch.key_dim, lane);
@@ -107,7 +107,7 @@ inline void score_tiles(constant tq_gpu_batch &batch, threadgroup Decoding<ROWS>
 }
 
 template <int ROWS>
-inline void score_rows(constant tq_gpu_batch &batch, threadgroup Decoding<ROWS> &work,
+inline void score_rows(constant tq_batch &batch, threadgroup Decoding<ROWS> &work,
                        threadgroup Factors<ROWS> &factors, Tokens tokens, int lane,
                        thread float4 *scores) {
     float4 queries[ROWS];
@@ -131,7 +131,7 @@ inline void score_rows(constant tq_gpu_batch &batch, threadgroup Decoding<ROWS> 
 
 /* Turns scores into weights, whose sums over the page go to `added`. */
 template <int ROWS>
-inline void weigh(constant tq_gpu_batch &batch, threadgroup const Decoding<ROWS> &work,
+inline void weigh(constant tq_batch &batch, threadgroup const Decoding<ROWS> &work,
                   thread Running<ROWS> &running, Tokens tokens, int lane, thread float4 *scores,
                   thread float *added) {
     int suspect = -1;
@@ -160,7 +160,7 @@ inline void weigh(constant tq_gpu_batch &batch, threadgroup const Decoding<ROWS>
  */
 
 template <int ROWS>
-inline void sum_tiles(constant tq_gpu_batch &batch, threadgroup const Codebooks &books,
+inline void sum_tiles(constant tq_batch &batch, threadgroup const Codebooks &books,
                       threadgroup Factors<ROWS> &factors, Tokens tokens, int lane,
                       thread float4 *weights, thread const float *added, thread float4 *sums) {
     const Place place = place_of_lane(batch.value_dim, lane);
@@ -188,8 +188,8 @@ inline void sum_tiles(constant tq_gpu_batch &batch, threadgroup const Codebooks 
 }
 
 template <int ROWS>
-inline void sum_rows(constant tq_gpu_batch &batch, threadgroup Factors<ROWS> &factors,
-                     Tokens tokens, int lane, thread const float4 *weights, thread float4 *sums) {
+inline void sum_rows(constant tq_batch &batch, threadgroup Factors<ROWS> &factors, Tokens tokens,
+                     int lane, thread const float4 *weights, thread float4 *sums) {
     const Place place = place_of_lane(batch.value_dim, lane);
     publish(factors, weights, lane);
     for (int token = tokens.held.begin + lane / team_width(place); token < tokens.held.end;
@@ -207,7 +207,7 @@ inline void sum_rows(constant tq_gpu_batch &batch, threadgroup Factors<ROWS> &fa
 /* ---- The kernel ---- */
 
 template <int ROWS>
-inline void take_page(constant tq_gpu_batch &batch, threadgroup Decoding<ROWS> &work,
+inline void take_page(constant tq_batch &batch, threadgroup Decoding<ROWS> &work,
                       thread Running<ROWS> &running, Tokens tokens, int rank) {
     threadgroup Factors<ROWS> &factors = work.factors[rank / TQ_MTL_SIMD_WIDTH];
     const int lane = rank % TQ_MTL_SIMD_WIDTH;
@@ -262,7 +262,7 @@ inline void decode(constant tq_mtl_batch &args, threadgroup Decoding<ROWS> &work
     static_assert(sizeof(Decoding<ROWS>) == TQ_MTL_DECODE_BYTES(ROWS),
                   "the host reserves this much");
     static_assert(ROWS <= TQ_MTL_SIMD_GROUPS, "each SIMD group joins one row");
-    constant tq_gpu_batch &batch = args.batch;
+    constant tq_batch &batch = args.batch;
     const Task task = open_task(args, group, ROWS);
     if (task.rows.begin == task.rows.end) return;
     if (rank < ROWS) open_query(work.queries[rank], batch, task, rank);
@@ -272,7 +272,7 @@ inline void decode(constant tq_mtl_batch &args, threadgroup Decoding<ROWS> &work
     running.space = NO_SPACE;
     UNROLLED for (int row = 0; row < ROWS; row++) running.peaks[row] = -INFINITY;
     const int own = rank / TQ_MTL_SIMD_WIDTH;
-    const tq_gpu_walk walk = tq_plan_walk(&batch, task.owner.sequence, task.rows, TQ_PAGE);
+    const tq_walk walk = tq_plan_walk(&batch, task.owner.sequence, task.rows, TQ_PAGE);
     for (int index = own * args.splits + int(group.z); index < tq_walk_length(walk);
          index += TQ_MTL_SIMD_GROUPS * args.splits) {
         const Tokens tokens = tokens_on_walk(batch, task.owner, walk, index);

@@ -35,7 +35,7 @@ inline Encoded encode_evenly(float4 rotated, int exponent, int bits, Place place
 }
 
 inline Encoded encode_residual(float4 prescaled, float4 centroids, float norm, int exponent,
-                               constant tq_gpu_rotation &rotation, Place place) {
+                               constant tq_kernel_rotation &rotation, Place place) {
     const float stored = tq_round_to_bf16(norm);
     const float4 unit =
         rotate_back(centroids, rotation.planes[0], place) * tq_hadamard_gain(place.size);
@@ -49,7 +49,7 @@ inline Encoded encode_residual(float4 prescaled, float4 centroids, float norm, i
 }
 
 inline Encoded encode(threadgroup const Codebooks &books, float4 quartet, int exponent, int format,
-                      bool unbiased, constant tq_gpu_rotation &rotation, Place place) {
+                      bool unbiased, constant tq_kernel_rotation &rotation, Place place) {
     const float4 prescaled = prescale(quartet, exponent);
     const float4 rotated = rotate_forward(prescaled, rotation.planes[0], place);
     const int bits = tq_plane_bits(format, 0);
@@ -71,7 +71,7 @@ inline Encoded encode(threadgroup const Codebooks &books, float4 quartet, int ex
 
 /* Values that are not finite give a scale of NaN, and those that are too large one of infinity. */
 inline Encoded encode_block(threadgroup const Codebooks &books, float4 quartet, int format,
-                            bool unbiased, constant tq_gpu_rotation &rotation, Place place) {
+                            bool unbiased, constant tq_kernel_rotation &rotation, Place place) {
     const uint largest = team_max(largest_magnitude(quartet), place);
     const Encoded zeros = Encoded{0.0f, 0.0f, 0, 0};
     if (largest >= TQ_INFINITY_BITS) return Encoded{NAN, 0.0f, 0, 0};
@@ -81,7 +81,7 @@ inline Encoded encode_block(threadgroup const Codebooks &books, float4 quartet, 
     return encoded.scale == 0.0f ? zeros : encoded;
 }
 
-inline float4 decode_plane(float4 centroids, float scale, constant tq_gpu_signs &signs,
+inline float4 decode_plane(float4 centroids, float scale, constant tq_kernel_signs &signs,
                            Place place) {
     const float4 unit = rotate_back(centroids, signs, place) * tq_hadamard_gain(place.size);
     return flush(saturate_to(TQ_F32, unit * scale));
@@ -115,7 +115,7 @@ inline void store_block(uint64_t block, int format, Encoded encoded, Place place
 
 /* Writes the team's block of `row`. Returns 0, TQ_FAULT_INPUT or TQ_FAULT_INPUT_RANGE. */
 inline int quantize_block(threadgroup const Codebooks &books, float4 quartet, uint64_t row,
-                          int format, bool unbiased, constant tq_gpu_rotation &rotation,
+                          int format, bool unbiased, constant tq_kernel_rotation &rotation,
                           Place place) {
     const Encoded encoded = encode_block(books, quartet, format, unbiased, rotation, place);
     if (tq_magnitude(encoded.scale) > TQ_INFINITY_BITS) return TQ_FAULT_INPUT;

@@ -5,9 +5,9 @@ inline float head_option(uint64_t options, int head, float absent) {
     return options != 0 ? at<const float>(options)[head] : absent;
 }
 
-inline float mask_bias(constant tq_gpu_batch &batch, int head, int query, int64_t position) {
+inline float mask_bias(constant tq_batch &batch, int head, int query, int64_t position) {
     const uint64_t row = row_address(batch.mask, head, query);
-    if (batch.mask.format == TQ_GPU_BOOLEAN) {
+    if (batch.mask.format == TQ_BOOLEAN_MASK) {
         return at<const uchar>(row)[position] != 0 ? 0.0f : -INFINITY;
     }
     const float entry = load_value(row, batch.mask.format, int(position));
@@ -17,8 +17,7 @@ inline float mask_bias(constant tq_gpu_batch &batch, int head, int query, int64_
 }
 
 /* What is added to a score; minus infinity if the key is hidden. */
-inline float logit_bias(constant tq_gpu_batch &batch, threadgroup const Query &query,
-                        int position) {
+inline float logit_bias(constant tq_batch &batch, threadgroup const Query &query, int position) {
     if (!in_reach(query, position)) return -INFINITY;
     const float masked =
         batch.mask.data != 0 ? mask_bias(batch, query.head, query.index, position) : 0.0f;
@@ -32,7 +31,7 @@ inline bool has_key_means(Tokens tokens) { return tokens.means != 0 || has_tiles
 /* Brings one block of a query into the space of the keys' plane, unless it is still there from the
  * last stretch. A SIMD group calls this. */
 template <int ROWS>
-inline void prepare_query(constant tq_gpu_batch &batch, threadgroup Workspace<ROWS> &work, int row,
+inline void prepare_query(constant tq_batch &batch, threadgroup Workspace<ROWS> &work, int row,
                           Tokens tokens, int plane, bool is_prepared, Place place) {
     const float4 query = load_query(batch, work.rows[row], place);
     const bool is_used = work.rows[row].head >= 0;
@@ -60,7 +59,7 @@ inline void add_products(threadgroup const Workspace<ROWS> &work, float4 key, in
 
 /* Adds one plane of one block to the scores. */
 template <int ROWS>
-inline void score_block(constant tq_gpu_batch &batch, threadgroup const Workspace<ROWS> &work,
+inline void score_block(constant tq_batch &batch, threadgroup const Workspace<ROWS> &work,
                         Tokens tokens, int token, int index, Place place, thread float *scores) {
     const int format = tokens.keys.format;
     const uint64_t key = token_address(tokens.keys, token);
@@ -90,8 +89,8 @@ inline void score_block(constant tq_gpu_batch &batch, threadgroup const Workspac
 }
 
 template <int ROWS>
-inline void score_token(constant tq_gpu_batch &batch, threadgroup Workspace<ROWS> &work,
-                        Tokens tokens, int token, bool is_prepared, thread float *scores) {
+inline void score_token(constant tq_batch &batch, threadgroup Workspace<ROWS> &work, Tokens tokens,
+                        int token, bool is_prepared, thread float *scores) {
     for (int block = 0; block < tq_block_count(batch.key_dim); block++) {
         const Place place = place_in(batch.key_dim, block, token % TQ_MTL_SIMD_WIDTH);
         for (int plane = 0; plane < tq_planes_per_block(tokens.keys.format); plane++) {
@@ -108,8 +107,8 @@ inline void score_token(constant tq_gpu_batch &batch, threadgroup Workspace<ROWS
 
 /* Leaves the token's biases in `weights`, and returns whether any row sees it. */
 template <int ROWS>
-inline bool find_biases(constant tq_gpu_batch &batch, threadgroup Workspace<ROWS> &work,
-                        Tokens tokens, int token) {
+inline bool find_biases(constant tq_batch &batch, threadgroup Workspace<ROWS> &work, Tokens tokens,
+                        int token) {
     bool seen = false;
     for (int row = 0; row < ROWS; row++) {
         const float added = tq_contains(tokens.held, token)
@@ -123,8 +122,8 @@ inline bool find_biases(constant tq_gpu_batch &batch, threadgroup Workspace<ROWS
 
 /* Turns the biases into logits. */
 template <int ROWS>
-inline void make_logits(constant tq_gpu_batch &batch, threadgroup Workspace<ROWS> &work,
-                        Tokens tokens, int token, bool is_prepared) {
+inline void make_logits(constant tq_batch &batch, threadgroup Workspace<ROWS> &work, Tokens tokens,
+                        int token, bool is_prepared) {
     float scores[ROWS] = {};
     score_token(batch, work, tokens, token, is_prepared, scores);
     bool finite = true;

@@ -73,9 +73,9 @@ inline bool is_option_finite(uint64_t options, int head) {
 }
 
 /* For a token of no request, which only a batch in pools has. */
-inline void clear_padding(constant tq_gpu_batch &batch, int head, int token, int lane) {
+inline void clear_padding(constant tq_batch &batch, int head, int token, int lane) {
     const tq_token_rows row =
-        tq_rows_of_head(TQ_COPY(tq_gpu_rows, batch.first.output), head, token);
+        tq_rows_of_head(TQ_COPY(tq_kernel_rows, batch.first.output), head, token);
     for (int first = lane * TQ_MTL_QUARTET; first < batch.value_dim; first += TQ_BLOCK) {
         store_quartet(row.data, row.format, first, batch.value_dim, float4(0.0f));
     }
@@ -85,11 +85,11 @@ inline void clear_padding(constant tq_gpu_batch &batch, int head, int token, int
 kernel void join_splits(constant tq_mtl_batch &args [[buffer(0)]],
                         uint3 group [[threadgroup_position_in_grid]],
                         uint rank [[thread_index_in_threadgroup]]) {
-    constant tq_gpu_batch &batch = args.batch;
+    constant tq_batch &batch = args.batch;
     const int lane = int(rank % TQ_MTL_SIMD_WIDTH);
     const int head = int(group.y);
     const int64_t token = int64_t(group.x) * TQ_MTL_SIMD_GROUPS + rank / TQ_MTL_SIMD_WIDTH;
-    const tq_gpu_sequence own = open_token(batch, token, head / batch.group).sequence;
+    const tq_sequence own = open_token(batch, token, head / batch.group).sequence;
     if (own.count == 0) {
         if (token < batch.tokens) clear_padding(batch, head, int(token), lane);
         return;

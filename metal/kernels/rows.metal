@@ -15,7 +15,7 @@ template <class T> inline device T *at(uint64_t address) {
     return reinterpret_cast<device T *>(address);
 }
 
-inline uint64_t row_address(constant tq_gpu_rows &rows, int64_t head, int64_t row) {
+inline uint64_t row_address(constant tq_kernel_rows &rows, int64_t head, int64_t row) {
     return rows.data + uint64_t(head * rows.head_stride + row * rows.row_stride);
 }
 

@@ -155,7 +155,7 @@ kernel void fill_page(constant tq_gpu_seal &args [[buffer(0)]],
     const Place place = team_place(dim, is_key ? group.z : group.z - key_blocks, int(rank));
     if (token >= TQ_PAGE || !in_team(place)) return;
 
-    constant tq_gpu_rows &input = is_key ? args.keys : args.values;
+    constant tq_kernel_rows &input = is_key ? args.keys : args.values;
     device const tq_gpu_page &page = at<const tq_gpu_page>(args.pages)[group.y];
     const int format = is_key ? page.key_format : page.value_format;
     const int first = first_channel(place);

@@ -17,8 +17,7 @@ struct PageBlock {
     Place place;
 };
 
-inline PageBlock open_block(tq_gpu_stretch page, int key_dim, int value_dim, uint3 group,
-                            int rank) {
+inline PageBlock open_block(tq_stretch page, int key_dim, int value_dim, uint3 group, int rank) {
     const bool is_key = int(group.z) < tq_block_count(key_dim);
     const int block = int(group.z) - (is_key ? 0 : tq_block_count(key_dim));
     const int dim = is_key ? key_dim : value_dim;
@@ -96,7 +95,7 @@ inline float weighted_mean(threadgroup const Sealing &work, Channel channel) {
 
 /* A team for each row. Scales go into the page, and codes into threadgroup memory. */
 inline void encode_rows(threadgroup Sealing &work, uint64_t fault, PageBlock block, PageRows from,
-                        constant tq_gpu_rotation &rotation, int rank) {
+                        constant tq_kernel_rotation &rotation, int rank) {
     const Place place = block.place;
     const Tiles tiles = tiles_of(block);
     const int first = first_channel(place);
@@ -147,7 +146,7 @@ inline void store_tile(threadgroup const Sealing &work, Tiles tiles, int side, t
 
 /* The whole threadgroup calls this. */
 inline void seal_block(threadgroup Sealing &work, uint64_t fault, PageBlock block, PageRows from,
-                       bool keeps_means, constant tq_gpu_rotation &rotation, int rank) {
+                       bool keeps_means, constant tq_kernel_rotation &rotation, int rank) {
     const Channel channel = Channel{from, block.place.block * TQ_BLOCK + rank, 0.0f};
     if (channel.index < block.dim) take_in_channel(fault, block, channel);
     if (!tq_is_quantized(block.format)) return;
@@ -174,21 +173,21 @@ inline void seal_block(threadgroup Sealing &work, uint64_t fault, PageBlock bloc
     }
 }
 
-inline PageBlock open_listed_block(constant tq_gpu_tiling &args, constant tq_gpu_tiled_page *pages,
+inline PageBlock open_listed_block(constant tq_gpu_tiling &args, constant tq_kernel_page *pages,
                                    uint3 group, int rank) {
-    const tq_gpu_stretch page = tq_view_tiled_page(TQ_COPY(tq_gpu_tiled_page, pages[group.y]),
-                                                   args.key_dim, args.value_dim, TQ_PAGE);
+    const tq_stretch page = tq_view_tiled_page(TQ_COPY(tq_kernel_page, pages[group.y]),
+                                               args.key_dim, args.value_dim, TQ_PAGE);
     return open_block(page, args.key_dim, args.value_dim, group, rank);
 }
 
 kernel void seal_tiled(constant tq_gpu_tiling &args [[buffer(0)]],
-                       constant tq_gpu_tiled_page *pages [[buffer(1)]],
+                       constant tq_kernel_page *pages [[buffer(1)]],
                        threadgroup Sealing &work [[threadgroup(0)]],
                        uint3 group [[threadgroup_position_in_grid]],
                        uint rank [[thread_index_in_threadgroup]]) {
     load_codebooks(work.centroids, centroid_halves, int(rank));
     const PageBlock block = open_listed_block(args, pages, group, int(rank));
-    constant tq_gpu_rows &input = block.side == TQ_KEYS ? args.keys : args.values;
+    constant tq_kernel_rows &input = block.side == TQ_KEYS ? args.keys : args.values;
     if (input.data == 0) return;
     const PageRows from =
         page_rows(input, block.head, tq_interval{args.first, args.first + args.count});
@@ -196,11 +195,11 @@ kernel void seal_tiled(constant tq_gpu_tiling &args [[buffer(0)]],
 }
 
 /* The exact rows of the page that starts at `position`. Their format is negative after a fault. */
-inline PageRows cooled_rows(constant tq_gpu_batch &batch, Owner owner, int side, int position) {
-    const tq_gpu_place place = tq_exact_place(&batch, owner.sequence, position);
+inline PageRows cooled_rows(constant tq_batch &batch, Owner owner, int side, int position) {
+    const tq_place place = tq_exact_place(&batch, owner.sequence, position);
     const int split = TQ_PAGE - place.tokens.begin;
-    const tq_gpu_stretch first = stretch_at(batch, owner, place);
-    const tq_gpu_stretch second =
+    const tq_stretch first = stretch_at(batch, owner, place);
+    const tq_stretch second =
         split == TQ_PAGE
             ? first
             : stretch_at(batch, owner, tq_exact_place(&batch, owner.sequence, position + split));
@@ -218,15 +217,15 @@ kernel void seal_batch(constant tq_mtl_batch &args [[buffer(0)]],
                        threadgroup Sealing &work [[threadgroup(0)]],
                        uint3 group [[threadgroup_position_in_grid]],
                        uint rank [[thread_index_in_threadgroup]]) {
-    constant tq_gpu_batch &batch = args.batch;
+    constant tq_batch &batch = args.batch;
     const Owner owner = open_request(batch, int(group.x) / args.splits, int(group.y));
     if (owner.sequence.count <= 0) return;
     load_codebooks(work.centroids, centroid_halves, int(rank));
     for (int index = owner.sequence.due.begin + int(group.x) % args.splits;
          index < owner.sequence.due.end; index += args.splits) {
         const int position = owner.sequence.tiled.begin + index * TQ_PAGE;
-        const tq_gpu_stretch page =
-            stretch_at(batch, owner, tq_gpu_place{TQ_IN_SEALED, position, tq_interval{0, TQ_PAGE}});
+        const tq_stretch page =
+            stretch_at(batch, owner, tq_place{TQ_IN_SEALED, position, tq_interval{0, TQ_PAGE}});
         const PageBlock block = open_block(page, batch.key_dim, batch.value_dim, group, int(rank));
         const PageRows from = cooled_rows(batch, owner, block.side, position);
         if (page.values.data == 0 || from.format < 0) return;
@@ -263,13 +262,13 @@ inline float4 decode_quartet(constant tq_gpu_tiling &args, threadgroup const Cod
 }
 
 kernel void decode_tiled(constant tq_gpu_tiling &args [[buffer(0)]],
-                         constant tq_gpu_tiled_page *pages [[buffer(1)]],
+                         constant tq_kernel_page *pages [[buffer(1)]],
                          threadgroup Codebooks &books [[threadgroup(0)]],
                          uint3 group [[threadgroup_position_in_grid]],
                          uint rank [[thread_index_in_threadgroup]]) {
     load_codebooks(books, centroid_halves, int(rank));
     const PageBlock block = open_listed_block(args, pages, group, int(rank));
-    constant tq_gpu_rows &output = block.side == TQ_KEYS ? args.keys : args.values;
+    constant tq_kernel_rows &output = block.side == TQ_KEYS ? args.keys : args.values;
     if (output.data == 0) return;
     const int first = first_channel(block.place);
     const int width = team_width(block.place);

@@ -12,11 +12,11 @@ struct Task {
 };
 
 inline Task open_task(constant tq_mtl_batch &args, uint3 group, int size) {
-    constant tq_gpu_batch &batch = args.batch;
-    const tq_gpu_group found = tq_group_in_slot(&batch, size, args.first_slot + group.x);
+    constant tq_batch &batch = args.batch;
+    const tq_group found = tq_group_in_slot(&batch, size, args.first_slot + group.x);
     Task task;
     task.owner = open_request(batch, found.request, int(group.y));
-    const tq_gpu_sequence sequence = task.owner.sequence;
+    const tq_sequence sequence = task.owner.sequence;
     task.rows = sequence.count > 0 && found.index < tq_count_groups(sequence, batch.group, size)
                     ? tq_rows_of_group(sequence, batch.group, size, found.index)
                     : tq_interval{0, 0};
@@ -38,8 +38,8 @@ struct Query {
     int position;
 };
 
-inline void open_query(threadgroup Query &query, constant tq_gpu_batch &batch, Task task, int row) {
-    const tq_gpu_rows queries = task.owner.sequence.queries;
+inline void open_query(threadgroup Query &query, constant tq_batch &batch, Task task, int row) {
+    const tq_kernel_rows queries = task.owner.sequence.queries;
     const int own = task.rows.begin + row;
     const int head = task.owner.head * batch.group + own % batch.group;
     const int index = own / batch.group;
@@ -60,8 +60,7 @@ inline bool in_reach(threadgroup const Query &query, int position) {
 }
 
 /* Scaled. */
-inline float4 load_query(constant tq_gpu_batch &batch, threadgroup const Query &query,
-                         Place place) {
+inline float4 load_query(constant tq_batch &batch, threadgroup const Query &query, Place place) {
     if (query.head < 0) return float4(0.0f);
     return load_quartet(query.address, query.format, first_channel(place), batch.key_dim) *
            batch.scale;
@@ -102,19 +101,18 @@ inline bool has_tiles(Tokens tokens, int side) {
            tq_is_quantized(side == TQ_KEYS ? tokens.keys.format : tokens.values.format);
 }
 
-inline Tiles key_tiles(constant tq_gpu_batch &batch, Tokens tokens, int block) {
+inline Tiles key_tiles(constant tq_batch &batch, Tokens tokens, int block) {
     return open_tiles(tokens.keys.address, TQ_KEYS, tokens.keys.format, batch.key_dim, block);
 }
 
-inline Tiles value_tiles(constant tq_gpu_batch &batch, Tokens tokens, int block) {
+inline Tiles value_tiles(constant tq_batch &batch, Tokens tokens, int block) {
     return open_tiles(tokens.values.address, TQ_VALUES, tokens.values.format, batch.value_dim,
                       block);
 }
 
-inline Tokens tokens_on_walk(constant tq_gpu_batch &batch, Owner owner, tq_gpu_walk walk,
-                             int index) {
-    const tq_gpu_place place = tq_place_on_walk(walk, index);
-    const tq_gpu_stretch stretch = stretch_at(batch, owner, place);
+inline Tokens tokens_on_walk(constant tq_batch &batch, Owner owner, tq_walk walk, int index) {
+    const tq_place place = tq_place_on_walk(walk, index);
+    const tq_stretch stretch = stretch_at(batch, owner, place);
     const bool is_hidden = stretch.values.data == 0 && stretch.fault != TQ_FAULT_PAGE;
     return Tokens{token_rows(stretch.keys),
                   token_rows(stretch.values),
@@ -127,7 +125,7 @@ inline Tokens tokens_on_walk(constant tq_gpu_batch &batch, Owner owner, tq_gpu_w
                   stretch.fault == 0};
 }
 
-inline Tokens tokens_of_segment(constant tq_gpu_batch &batch, constant tq_gpu_segment &segment,
+inline Tokens tokens_of_segment(constant tq_batch &batch, constant tq_gpu_segment &segment,
                                 int64_t index, int head) {
     const int64_t first = index * TQ_PAGE;
     Tokens tokens = {};
@@ -158,7 +156,7 @@ inline Tokens tokens_of_segment(constant tq_gpu_batch &batch, constant tq_gpu_se
 /* ---- Keys ---- */
 
 /* A key is mean + balance * row, so its rotated row meets the query times the balance. */
-inline float4 rotate_query(constant tq_gpu_batch &batch, float4 query, Tokens tokens, int plane,
+inline float4 rotate_query(constant tq_batch &batch, float4 query, Tokens tokens, int plane,
                            Place place) {
     query = query * load_balance(tokens.balance, batch.key_dim, place);
     return rotate_forward(query * tq_hadamard_gain(place.size), batch.key_rotation.planes[plane],
@@ -166,12 +164,12 @@ inline float4 rotate_query(constant tq_gpu_batch &batch, float4 query, Tokens to
 }
 
 /* Equal for pages that can use the same rotated query; 0 if it serves no other page. */
-inline uint64_t query_form(constant tq_gpu_batch &batch, Tokens tokens) {
+inline uint64_t query_form(constant tq_batch &batch, Tokens tokens) {
     return has_tiles(tokens, TQ_KEYS) && batch.key_dim <= TQ_BLOCK ? tokens.balance + 1 : 0;
 }
 
 /* For a token whose score is not finite: reports its key, if that is the cause. */
-inline void blame_key(constant tq_gpu_batch &batch, Tokens tokens, int token) {
+inline void blame_key(constant tq_batch &batch, Tokens tokens, int token) {
     const int format = tokens.keys.format;
     const uint64_t row = token_address(tokens.keys, token);
     bool is_bad = false;
@@ -215,7 +213,7 @@ inline float cap_score(float score, float softcap) {
 /* Spaces 0 and 1 are those of a rotation's planes. */
 enum { PLAIN_SPACE = -1, NO_SPACE = -2 };
 
-inline float4 move_sum(float4 sum, int from, int to, constant tq_gpu_rotation &rotation,
+inline float4 move_sum(float4 sum, int from, int to, constant tq_kernel_rotation &rotation,
                        Place place) {
     if (from == to || from == NO_SPACE) return sum;
     const float gain = tq_hadamard_gain(place.size);
@@ -224,7 +222,7 @@ inline float4 move_sum(float4 sum, int from, int to, constant tq_gpu_rotation &r
     return sum;
 }
 
-inline void blame_value(constant tq_gpu_batch &batch, Tokens tokens, int token) {
+inline void blame_value(constant tq_batch &batch, Tokens tokens, int token) {
     report(batch.fault, TQ_FAULT_VALUE, tokens.head, tokens.position + token);
 }
 

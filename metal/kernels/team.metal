@@ -47,7 +47,7 @@ inline float4 prescale(float4 quartet, int exponent) {
     return quartet;
 }
 
-inline float4 apply_signs(float4 quartet, constant tq_gpu_signs &signs, int turn, Place place) {
+inline float4 apply_signs(float4 quartet, constant tq_kernel_signs &signs, int turn, Place place) {
     const int bit = turn * place.size + place.quartet * TQ_MTL_QUARTET;
     const uint bits = signs.words[bit / 32] >> (bit % 32);
     for (int i = 0; i < TQ_MTL_QUARTET; i++) {
@@ -67,14 +67,14 @@ inline float4 walsh_hadamard(float4 a, Place place) {
 }
 
 /* Both directions leave out the gain. */
-inline float4 rotate_forward(float4 quartet, constant tq_gpu_signs &signs, Place place) {
+inline float4 rotate_forward(float4 quartet, constant tq_kernel_signs &signs, Place place) {
     for (int turn = 0; turn < TQ_ROUNDS; turn++) {
         quartet = walsh_hadamard(apply_signs(quartet, signs, turn, place), place);
     }
     return quartet;
 }
 
-inline float4 rotate_back(float4 quartet, constant tq_gpu_signs &signs, Place place) {
+inline float4 rotate_back(float4 quartet, constant tq_kernel_signs &signs, Place place) {
     for (int turn = TQ_ROUNDS - 1; turn >= 0; turn--) {
         quartet = apply_signs(walsh_hadamard(quartet, place), signs, turn, place);
     }

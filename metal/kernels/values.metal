@@ -20,7 +20,7 @@ inline Share share_values(int dim, int slab, int rank) {
 }
 
 /* `codes` are the quads that hold the token, if the values are tiles. */
-inline float4 load_value_quartet(constant tq_gpu_batch &batch, threadgroup const Codebooks &books,
+inline float4 load_value_quartet(constant tq_batch &batch, threadgroup const Codebooks &books,
                                  Tokens tokens, int token, uint4 codes, int index, Place place) {
     const int format = tokens.values.format;
     const uint64_t row = token_address(tokens.values, token);
@@ -45,7 +45,7 @@ inline float4 load_value_quartet(constant tq_gpu_batch &batch, threadgroup const
 }
 
 template <int ROWS>
-inline void add_plane(constant tq_gpu_batch &batch, threadgroup const Workspace<ROWS> &work,
+inline void add_plane(constant tq_batch &batch, threadgroup const Workspace<ROWS> &work,
                       Tokens tokens, int plane, Share share, thread float4 *sums) {
     const Place place = share.place;
     for (int four = tokens.held.begin / TQ_MTL_QUARTET + share.turn;
@@ -73,7 +73,7 @@ inline void add_plane(constant tq_gpu_batch &batch, threadgroup const Workspace<
 
 /* Tiled values are centred, so their means count with the sum of the weights. */
 template <int ROWS>
-inline void add_means(constant tq_gpu_batch &batch, threadgroup const Workspace<ROWS> &work,
+inline void add_means(constant tq_batch &batch, threadgroup const Workspace<ROWS> &work,
                       Tokens tokens, Place place, thread float4 *sums) {
     float4 means = load_means(value_tiles(batch, tokens, place.block), place);
     if (!all_finite(means)) {
@@ -91,7 +91,7 @@ inline void add_means(constant tq_gpu_batch &batch, threadgroup const Workspace<
 
 /* Returns the space that the sums are left in. */
 template <int ROWS>
-inline int add_values(constant tq_gpu_batch &batch, threadgroup const Workspace<ROWS> &work,
+inline int add_values(constant tq_batch &batch, threadgroup const Workspace<ROWS> &work,
                       Tokens tokens, Share share, int space, thread float4 *sums) {
     UNROLLED for (int row = 0; row < ROWS; row++) sums[row] = sums[row] * work.softmax[row].decay;
     for (int plane = 0; plane < tq_planes_per_block(tokens.values.format); plane++) {

@@ -1,7 +1,7 @@
 # Built by Clang with TQ_SANITIZE=address,undefined,fuzzer-no-link. tests/fuzz/run does that.
 add_executable(fuzz_calls fuzz_calls.c cache_calls.c stateless_calls.c tiled_calls.c)
-add_executable(fuzz_file fuzz_file.c ${PROJECT_SOURCE_DIR}/c/cache/crc32.c)
-add_executable(fuzz_profile fuzz_profile.c ${PROJECT_SOURCE_DIR}/c/cache/crc32.c)
+add_executable(fuzz_file fuzz_file.c ${PROJECT_SOURCE_DIR}/c/files/crc32.c)
+add_executable(fuzz_profile fuzz_profile.c ${PROJECT_SOURCE_DIR}/c/files/crc32.c)
 foreach(fuzzer fuzz_calls fuzz_file fuzz_profile)
   target_sources(${fuzzer} PRIVATE input.c ../c/ledger.c)
   target_include_directories(${fuzzer} PRIVATE ../c)

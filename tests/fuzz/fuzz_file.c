@@ -2,7 +2,7 @@
  * use. The mutator starts from real caches and repairs checksums, so no corpus is needed. */
 #include <string.h>
 
-#include "cache/crc32.h"
+#include "files/crc32.h"
 #include "input.h"
 #include "ledger.h"
 #include "support/numbers.h"

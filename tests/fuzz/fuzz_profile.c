@@ -4,7 +4,7 @@
 #include <math.h>
 #include <string.h>
 
-#include "cache/crc32.h"
+#include "files/crc32.h"
 #include "input.h"
 #include "ledger.h"
 #include "support/numbers.h"

@@ -50,13 +50,13 @@ CALL(rescale) {
 
 /* The scalar table has no batch kernels, so these go through the routines that choose them. */
 CALL(encode_batch) {
-    const tq_batch batch = {in->shape.rows, TQ_BLOCK, sizeof *out->values};
+    const tq_row_batch batch = {in->shape.rows, TQ_BLOCK, sizeof *out->values};
     tq_encode_blocks(kernels, &(tq_block_planes){in->plane}, batch, (const float *)in->floats,
                      TQ_SCALE_UNBIASED, (uint8_t *)out->values);
 }
 
 CALL(decode_batch) {
-    const tq_batch batch = {in->shape.rows, TQ_BLOCK, sizeof *in->stored};
+    const tq_row_batch batch = {in->shape.rows, TQ_BLOCK, sizeof *in->stored};
     tq_decode_blocks(kernels, &(tq_block_planes){in->plane}, batch, (const uint8_t *)in->stored,
                      (float *)out->values);
 }
@@ -79,6 +79,6 @@ const kernel_check codec_checks[] = {CHECK(load_floats, FLOAT_FORMATS, 1),
                                      CHECK(pack_codes, CODE_FORMATS, 1),
                                      CHECK(decode, CODE_FORMATS, 1),
                                      CHECK(rescale, FORMAT(F32), 1),
-                                     CHECK(encode_batch, CODE_FORMATS, TQ_BATCH),
-                                     CHECK(decode_batch, CODE_FORMATS, TQ_BATCH),
+                                     CHECK(encode_batch, CODE_FORMATS, TQ_BATCH_ROWS),
+                                     CHECK(decode_batch, CODE_FORMATS, TQ_BATCH_ROWS),
                                      {0}};

@@ -73,7 +73,7 @@ static void check_shape(harness *run, const kernel_check *check, kernel_shape sh
 
 /* Kernels take rows in groups of up to four, six or eight, and change their method above eight. */
 static void check_format(harness *run, const kernel_check *check, int format) {
-    static const int row_counts[] = {1, 2, 3, 4, 5, 6, 7, 8, 9, TQ_BATCH};
+    static const int row_counts[] = {1, 2, 3, 4, 5, 6, 7, 8, 9, TQ_BATCH_ROWS};
     const int most = check->timed_rows[check->timed_rows[1] != 0];
     for (int size = TQ_HALF_BLOCK; size <= TQ_BLOCK; size *= 2) {
         for (size_t i = 0; i < COUNT_OF(row_counts) && row_counts[i] < most; i++) {

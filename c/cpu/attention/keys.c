@@ -41,8 +41,8 @@ static void prepare_queries(const tq_chunk *chunk, const tq_tokens *tokens, cons
     _Alignas(64) float balances[TQ_BLOCK];
     const uint8_t *stored = tokens->means + tq_page_means_bytes((int)chunk->args->key_dim);
     tq_load_block(chunk->kernels, plane, TQ_BF16, stored, balances);
-    for (int r = 0; r < chunk->row_count; r += TQ_BATCH) {
-        const int count = (int)tq_min(TQ_BATCH, chunk->row_count - r);
+    for (int r = 0; r < chunk->row_count; r += TQ_BATCH_ROWS) {
+        const int count = (int)tq_min(TQ_BATCH_ROWS, chunk->row_count - r);
         tq_prepare_balanced_queries(chunk->kernels, plane, queries + r * TQ_BLOCK, balances, count,
                                     &prepared[r]);
     }

@@ -112,15 +112,15 @@ TQ_DEVICE Blend join_in_turn(const BatchArgs &args, const Unit &unit) {
 }
 
 // The fault of a row's own inputs, or 0.
-TQ_DEVICE int check_row(const tq_gpu_batch &batch, const tq_gpu_sequence &sequence,
-                        const Unit &unit, float sink) {
+TQ_DEVICE int check_row(const tq_batch &batch, const tq_sequence &sequence, const Unit &unit,
+                        float sink) {
     const uint8_t *query = row_at(sequence.queries, unit.head, unit.token - sequence.start);
     uint32_t largest = 0;
     TQ_NO_UNROLL
     for (int first = 0; first < batch.key_dim; first += TQ_BLOCK) {
         const auto share =
             load_share<OctetShare<TQ_BLOCK>>(query, sequence.queries.format, first, batch.key_dim);
-        largest = greatest(largest, largest_magnitude(share));
+        largest = tq_max(largest, largest_magnitude(share));
     }
     if (largest >= TQ_INFINITY_BITS) return TQ_FAULT_QUERY;
     const bool bad_slope = batch.alibi_slopes && !tq_is_finite(batch.alibi_slopes[unit.head]);
@@ -128,8 +128,8 @@ TQ_DEVICE int check_row(const tq_gpu_batch &batch, const tq_gpu_sequence &sequen
     return bad_slope || bad_scale || !(sink < INFINITY) ? TQ_FAULT_HEAD_OPTION : 0;
 }
 
-TQ_DEVICE void write_unit(const tq_gpu_batch &batch, const tq_gpu_sequence &sequence,
-                          const Unit &unit, const Blend &blend, int fault) {
+TQ_DEVICE void write_unit(const tq_batch &batch, const tq_sequence &sequence, const Unit &unit,
+                          const Blend &blend, int fault) {
     const int query = unit.token - sequence.start;
     uint8_t *row = row_at(sequence.output, unit.head, query);
     bool finite = tq_is_finite(blend.denominator.sum);
@@ -149,10 +149,10 @@ TQ_DEVICE void write_unit(const tq_gpu_batch &batch, const tq_gpu_sequence &sequ
 }
 
 // For a token of no request, which only a batch in pools has.
-TQ_DEVICE void clear_unit(const tq_gpu_batch &batch, const Unit &unit) {
-    const tq_gpu_rows &output = batch.first.output;
+TQ_DEVICE void clear_unit(const tq_batch &batch, const Unit &unit) {
+    const tq_kernel_rows &output = batch.first.output;
     TQ_NO_UNROLL
-    for (int i = unit.channel; i < least(unit.channel + 4, batch.value_dim); i++) {
+    for (int i = unit.channel; i < tq_min(unit.channel + 4, batch.value_dim); i++) {
         store_value(row_at(output, unit.head, unit.token), output.format, i, 0.0f);
     }
 }
@@ -162,7 +162,7 @@ template <bool kParallel>
 TQ_KERNEL(kCombineThreads, 2)
 combine_kernel(TQ_KERNEL_ARGUMENT BatchArgs args) {
     // Until the wait, it reads only what was complete before the attention kernel got past its own.
-    const tq_gpu_batch &batch = args.batch;
+    const tq_batch &batch = args.batch;
     report_bad_requests(batch, kCombineThreads);
     const int warp = uniform_warp_index();
     const int partial = kParallel ? block_index() / kUnitsInBlock
@@ -170,7 +170,7 @@ combine_kernel(TQ_KERNEL_ARGUMENT BatchArgs args) {
     if (partial >= batch.kv_heads * args.partials.rows * args.partials.value_blocks) return;
     const Unit unit =
         find_unit(args, partial, kParallel ? block_index() % kUnitsInBlock : octet_in_warp());
-    const tq_gpu_sequence sequence = tq_sequence_of(&batch, tq_request_of(&batch, unit.token));
+    const tq_sequence sequence = tq_sequence_of(&batch, tq_request_of(&batch, unit.token));
     if (unit.token < sequence.start || unit.token - sequence.start >= sequence.count) {
         await_earlier_kernels();
         if (!kParallel || thread_index() < kOctet) clear_unit(batch, unit);

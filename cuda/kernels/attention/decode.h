@@ -115,7 +115,7 @@ TQ_DEVICE void report_bad_scales(const Attender<DecodeTeam> &self, const Stretch
     const Source source = {stretch.keys, stretch.tokens, 0, pass.first, pass.plane};
     TQ_NO_UNROLL
     for (int base = stretch.tokens.begin; base < stretch.tokens.end; base += kWarp) {
-        const int token = least(base + lane_index(), stretch.tokens.end - 1);
+        const int token = tq_min(base + lane_index(), stretch.tokens.end - 1);
         if (!tq_is_finite(load_scale(source, token))) {
             report_if_seen(self.args, TQ_FAULT_KEY, self.team.kv_head, self.team.rows,
                            stretch.position + token);

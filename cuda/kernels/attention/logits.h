@@ -6,10 +6,10 @@
 namespace tq::gpu {
 
 // 0 or -infinity for a boolean mask.
-TQ_DEVICE float mask_entry(const tq_gpu_rows &mask, RowOwner owner, int position) {
+TQ_DEVICE float mask_entry(const tq_kernel_rows &mask, RowOwner owner, int position) {
     if (!mask.data) return 0.0f;
     const uint8_t *row = row_at(mask, owner.head, owner.query);
-    if (mask.format == TQ_GPU_BOOLEAN) return row[position] ? 0.0f : -INFINITY;
+    if (mask.format == TQ_BOOLEAN_MASK) return row[position] ? 0.0f : -INFINITY;
     return load_value(row, mask.format, position);
 }
 
@@ -29,7 +29,7 @@ TQ_DEVICE void report_if_seen(const Problem &problem, int kind, int kv_head, Ran
 TQ_DEVICE Range tokens_seen(const Problem &problem, const Stretch &stretch, int query) {
     const Range reach = tq_tokens_within(tq_reach_of(visibility(problem), query), stretch.position,
                                          stretch.tokens.end);
-    return {greatest(reach.begin, stretch.tokens.begin), reach.end};
+    return {tq_max(reach.begin, stretch.tokens.begin), reach.end};
 }
 
 template <int kSide, typename Logits> TQ_DEVICE void hide_others(Logits &logits, Range seen) {

@@ -1,7 +1,7 @@
 // What attention's kernels leave in the scratch for each split of the keys, and combine.h joins.
 #pragma once
 
-#include "gpu/batch.h"
+#include "format/batch.h"
 #include "kernels/rows.h"
 
 namespace tq::gpu {
@@ -27,7 +27,7 @@ struct Partials {
 };
 
 struct BatchArgs {
-    tq_gpu_batch batch;
+    tq_batch batch;
     Partials partials;
 };
 

@@ -108,7 +108,8 @@ TQ_DEVICE void prepare_queries(const Problem &problem, const Team &team, const Q
     for (int base = 0; base < count; base += kOctetsInWarp) {
         const int index = base + octet_in_warp();
         QueryRow *to = index < count ? queries + index : nullptr;
-        const RowOwner owner = owner_of(problem, team.kv_head, first_row + least(index, count - 1));
+        const RowOwner owner =
+            owner_of(problem, team.kv_head, first_row + tq_min(index, count - 1));
         if (tq_block_size(problem.key_dim, form.first) == TQ_BLOCK) {
             prepare_query<TQ_BLOCK, Team::kTiled>(problem, form, owner, to);
         } else {

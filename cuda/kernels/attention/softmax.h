@@ -23,7 +23,7 @@ template <int kSides> TQ_DEVICE void reset(Softmax<kSides> &softmax) {
 }
 
 TQ_DEVICE int unit_exponent(float heaviest) {
-    return greatest(tq_prescale_exponent(tq_magnitude(heaviest)) - 14, -126);
+    return tq_max(tq_prescale_exponent(tq_magnitude(heaviest)) - 14, -126);
 }
 
 // Turns one side's logits into weights. Returns what its earlier sums must be multiplied by.
@@ -159,7 +159,7 @@ TQ_DEVICE void finish_rows(const Problem &problem, const Team &team, Softmax<Tea
             sync_warp();
         }
         const bool exists = base + octet_in_warp() < count;
-        const int own = least(base + octet_in_warp(), count - 1);
+        const int own = tq_min(base + octet_in_warp(), count - 1);
         const int64_t index =
             problem.partials.index(team.kv_head, first_row + own, team.value_block, team.split);
         const float *own_means = means ? means + own * TQ_BLOCK : nullptr;

@@ -50,7 +50,7 @@ TQ_DEVICE void clear_wides(void *memory, int count) {
 
 // The power of two that brings a block's largest value to between 2^13 and 2^14.
 TQ_DEVICE int half_exponent(uint32_t largest) {
-    return greatest(tq_prescale_exponent(largest) - 13, -126);
+    return tq_max(tq_prescale_exponent(largest) - 13, -126);
 }
 
 // With `remainder`, stores what rounding to float16 loses.
@@ -105,7 +105,7 @@ TQ_DEVICE void stage_spans(const Source &source, HalfRow *to) {
     const int offset = tq_block_offset(source.rows.format, source.first) +
                        tq_codes_offset(source.rows.format, source.plane, kSize);
     constexpr int kBatch =
-        least(kTokens / kTokenStep, kBits > 4 ? 2 : 4); // spans in flight, at 16 registers at most
+        tq_min(kTokens / kTokenStep, kBits > 4 ? 2 : 4); // spans in flight, at 16 registers at most
     TQ_NO_UNROLL
     for (int base = 0; base < kTokens; base += kBatch * kTokenStep) {
         Span<kBits> spans[kBatch];
@@ -132,7 +132,7 @@ TQ_DEVICE void stage_spans(const Source &source, HalfRow *to) {
 template <int kSize, int kTokens> TQ_DEVICE bool copy_halves(const Source &source, HalfRow *to) {
     constexpr int kWides = kSize / kRun;
     constexpr int kTokenStep = kWarp / kWides;
-    constexpr int kBatch = least(kTokens / kTokenStep, 8);
+    constexpr int kBatch = tq_min(kTokens / kTokenStep, 8);
     const int own = lane_index() % kWides;
     const int index = source.first / kRun + own;
     uint32_t carries = 0; // an exponent of all ones carries into the sign

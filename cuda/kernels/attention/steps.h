@@ -20,7 +20,7 @@ template <typename Team>
 TQ_DEVICE void report_page(const Attender<Team> &self, const Stretch &stretch) {
     TQ_NO_UNROLL
     for (int base = stretch.tokens.begin; base < stretch.tokens.end; base += kWarp) {
-        const int token = least(base + lane_index(), stretch.tokens.end - 1);
+        const int token = tq_min(base + lane_index(), stretch.tokens.end - 1);
         report_if_seen(self.args, TQ_FAULT_PAGE, self.team.kv_head, self.team.rows,
                        stretch.position + token);
         sync_warp();

@@ -54,7 +54,7 @@ TQ_DEVICE Range steps_of_split(const AttendArgs &args, Range positions, int spli
         total += steps.end - steps.begin;
     }
     const int share = divide_up(total, args.partials.splits);
-    return {least(split * share, total), least((split + 1) * share, total)};
+    return {tq_min(split * share, total), tq_min((split + 1) * share, total)};
 }
 
 // The segment's tokens among the `wanted` steps, which are then renumbered from the next segment.
@@ -72,7 +72,7 @@ TQ_DEVICE Range take_tokens(Range &wanted, const tq_gpu_segment &segment, Range 
     return taken;
 }
 
-TQ_DEVICE tq_token_rows rows_of_segment(const tq_gpu_rows &rows, int head, int token) {
+TQ_DEVICE tq_token_rows rows_of_segment(const tq_kernel_rows &rows, int head, int token) {
     return {row_at(rows, head, token), static_cast<int>(rows.row_stride), rows.format};
 }
 

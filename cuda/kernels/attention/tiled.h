@@ -1,4 +1,4 @@
-// The general attention kernel for a tq_gpu_batch: any widths, head sizes and options. It takes the
+// The general attention kernel for a tq_batch: any widths, head sizes and options. It takes the
 // steps of the kernel for rows, on one sequence of the batch, and adds what a tiled page's means
 // contribute.
 #pragma once
@@ -17,9 +17,9 @@ template <typename Team> struct TiledMemory {
     Staged<Team> staged;
     // The means of the values that a row has seen, averaged by their pages' weights.
     alignas(Wide) float means[Team::kRows][TQ_BLOCK];
-    tq_gpu_sequence sequence; // only where its tokens lie
-    Problem problem;          // of that sequence alone
-    tq_gpu_walk walk;
+    tq_sequence sequence; // only where its tokens lie
+    Problem problem;      // of that sequence alone
+    tq_walk walk;
     int request;
 };
 
@@ -32,14 +32,14 @@ template <typename Team> TQ_DEVICE float *own_means() {
 }
 
 // Field by field, here and below: clang for AMD copies a whole struct through scratch memory.
-TQ_DEVICE void keep_rows(tq_gpu_rows &to, const tq_gpu_rows &from) {
+TQ_DEVICE void keep_rows(tq_kernel_rows &to, const tq_kernel_rows &from) {
     to.data = from.data;
     to.row_stride = from.row_stride;
     to.head_stride = from.head_stride;
     to.format = from.format;
 }
 
-TQ_DEVICE void keep_places(tq_gpu_sequence &to, const tq_gpu_sequence &from) {
+TQ_DEVICE void keep_places(tq_sequence &to, const tq_sequence &from) {
     keep_rows(to.sink_keys, from.sink_keys);
     keep_rows(to.sink_values, from.sink_values);
     to.pages = from.pages;
@@ -49,9 +49,8 @@ TQ_DEVICE void keep_places(tq_gpu_sequence &to, const tq_gpu_sequence &from) {
     to.due = {from.due.begin, from.due.end};
 }
 
-TQ_DEVICE void describe_sequence(const BatchArgs &args, const tq_gpu_sequence &sequence,
-                                 Problem &to) {
-    const tq_gpu_batch &batch = args.batch;
+TQ_DEVICE void describe_sequence(const BatchArgs &args, const tq_sequence &sequence, Problem &to) {
+    const tq_batch &batch = args.batch;
     to.fault = batch.fault;
     keep_rows(to.queries, sequence.queries);
     to.mask = batch.mask;
@@ -76,7 +75,7 @@ TQ_DEVICE void describe_sequence(const BatchArgs &args, const tq_gpu_sequence &s
 
 // Also fills in TiledMemory. Returns false if the thread block's slot holds no rows.
 template <typename Team> TQ_DEVICE bool find_tiled_team(const BatchArgs &args, Team &team) {
-    const tq_gpu_batch &batch = args.batch;
+    const tq_batch &batch = args.batch;
     const int splits = args.partials.splits;
     int index = block_index();
     team.value_block = index % args.partials.value_blocks;
@@ -85,9 +84,9 @@ template <typename Team> TQ_DEVICE bool find_tiled_team(const BatchArgs &args, T
     index /= splits;
     team.kv_head = index % batch.kv_heads;
     // The last rows go first: under a causal mask they have the most to do.
-    const tq_gpu_group group = tq_group_in_slot(
+    const tq_group group = tq_group_in_slot(
         &batch, Team::kRows, tq_most_groups(&batch, Team::kRows) - 1 - index / batch.kv_heads);
-    const tq_gpu_sequence sequence = tq_sequence_of(&batch, group.request);
+    const tq_sequence sequence = tq_sequence_of(&batch, group.request);
     if (sequence.count <= 0 || group.index >= tq_count_groups(sequence, batch.group, Team::kRows)) {
         return false;
     }
@@ -119,7 +118,7 @@ TQ_DEVICE void score_means(const Attender<Team> &self, const tq_token_rows &keys
     for (int base = 0; base < count; base += kOctetsInWarp) {
         const int index = base + octet_in_warp();
         const RowOwner owner =
-            owner_of(problem, self.team.kv_head, first_row + least(index, count - 1));
+            owner_of(problem, self.team.kv_head, first_row + tq_min(index, count - 1));
         const Block query = load_share<Block>(row_at(problem.queries, owner.head, owner.query),
                                               problem.queries.format, first, dim);
         float sum = 0.0f;
@@ -152,7 +151,7 @@ TQ_DEVICE void add_means(const Attender<Team> &self, const tq_token_rows &values
     for (int side = 0; side < Team::kSides; side++) {
         const float per_total = reciprocal_or_zero(self.softmax.total[side]);
         TQ_NO_UNROLL
-        for (int row = side * kSideRows; row < least(count, (side + 1) * kSideRows); row++) {
+        for (int row = side * kSideRows; row < tq_min(count, (side + 1) * kSideRows); row++) {
             const float kept = shuffle(self.softmax.earlier[side] * per_total, row * kFoursome);
             const float added = shuffle(self.softmax.latest[side] * per_total, row * kFoursome);
             TQ_UNROLL
@@ -197,7 +196,7 @@ TQ_DEVICE void prefetch_side(const tq_token_rows &side, Range tokens, int dim, i
 }
 
 // Tiles are addressed from the start of their side, so their `data` does not move with the tokens.
-TQ_DEVICE Stretch make_stretch(const tq_gpu_stretch &found, const tq_gpu_place &place) {
+TQ_DEVICE Stretch make_stretch(const tq_stretch &found, const tq_place &place) {
     Stretch stretch = {{found.keys, found.values, nullptr}, place.position, place.tokens};
     if (tq_is_quantized(stretch.values.format)) stretch.values.stride = 0;
     if (tq_is_quantized(stretch.keys.format)) {
@@ -216,8 +215,8 @@ TQ_DEVICE int walk_tiles(Attender<Team> &self, const BatchArgs &args, int space)
     TQ_NO_UNROLL
     for (int index = self.team.split; index < tq_walk_length(memory.walk);
          index += args.partials.splits) {
-        const tq_gpu_place place = tq_place_on_walk(memory.walk, index);
-        const tq_gpu_stretch found =
+        const tq_place place = tq_place_on_walk(memory.walk, index);
+        const tq_stretch found =
             tq_stretch_at(&args.batch, memory.sequence, memory.request, self.team.kv_head, place);
         const Stretch stretch = make_stretch(found, place);
         if (found.fault == TQ_FAULT_PAGE) report_page(self, stretch);

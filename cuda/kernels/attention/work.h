@@ -89,7 +89,7 @@ template <typename Team> TQ_DEVICE Team find_team(const Problem &problem) {
     // The last rows go first: under a causal mask they have the most to do.
     const int row_groups = divide_up(problem.partials.rows, Team::kRows);
     team.rows.begin = (row_groups - 1 - index % row_groups) * Team::kRows;
-    team.rows.end = least(team.rows.begin + Team::kRows, problem.partials.rows);
+    team.rows.end = tq_min(team.rows.begin + Team::kRows, problem.partials.rows);
     team.kv_head = index / row_groups;
     return team;
 }

@@ -94,7 +94,7 @@ template <int kDim, int kSets> struct Decoder {
             Block query = load_block<Block, TQ_F32>(shared().queries[row]);
             balance_and_rotate(args, query, balance);
             const float largest =
-                tq_float_of(greatest(largest_magnitude(query), tq_bits_of(kLeastWeight)));
+                tq_float_of(tq_max(largest_magnitude(query), tq_bits_of(kLeastWeight)));
             const float factor = TQ_WIDE_LIMIT * fast_reciprocal(largest);
             TQ_UNROLL
             for (int first = 0; first < query.kCount; first += kRun) {
@@ -219,9 +219,9 @@ template <int kDim, int kSets> struct Decoder {
         TQ_UNROLL
         for (int i = 0; i < Scores::kCount; i++) {
             weights[i] *= scales[i / 4][i % 4];
-            heaviest = greatest(heaviest, tq_bits_of(weights[i]));
+            heaviest = tq_max(heaviest, tq_bits_of(weights[i]));
         }
-        heaviest = join_foursomes(heaviest, [](uint32_t a, uint32_t b) { return greatest(a, b); });
+        heaviest = join_foursomes(heaviest, [](uint32_t a, uint32_t b) { return tq_max(a, b); });
         const float factor = TQ_WIDE_LIMIT * fast_reciprocal(tq_float_of(heaviest));
         TQ_UNROLL
         for (int i = 0; i < Scores::kCount; i += 4) {

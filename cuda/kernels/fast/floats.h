@@ -16,7 +16,7 @@ template <typename Function> TQ_DEVICE void with_float_format(int format, Functi
 // Neighbouring values of a row, which are loaded together and widened when they are used.
 template <int kFormat, int kCount> struct Floats {
     static constexpr int kWords = kFormat == TQ_F32 ? kCount : kCount / 2;
-    alignas(least(4 * kWords, 16)) uint32_t words[kWords];
+    alignas(tq_min(4 * kWords, 16)) uint32_t words[kWords];
 
     static TQ_DEVICE Floats load(const void *row, int index) { return as<Floats>(row)[index]; }
 

@@ -5,7 +5,7 @@
 // it deals out the splits itself: each request gets its part of those that the GPU runs at once.
 #pragma once
 
-#include "gpu/sequences.h"
+#include "format/sequences.h"
 #include "kernels/attention/combine.h"
 
 namespace tq::gpu::fast {
@@ -30,7 +30,7 @@ struct Cuts {
 };
 
 struct JobArgs {
-    tq_gpu_batch batch;
+    tq_batch batch;
     tq_interval served_rows; // a request with more or fewer is left to another kernel
     Cuts cuts;
     int slots; // the splits to deal out, which also bounds the partials
@@ -52,14 +52,14 @@ struct Demand {
     }
 };
 
-TQ_DEVICE Demand demand_of(const JobArgs &args, const tq_gpu_sequence &sequence, int request,
+TQ_DEVICE Demand demand_of(const JobArgs &args, const tq_sequence &sequence, int request,
                            Cuts cuts) {
     if (sequence.count == TQ_BAD_REQUEST) report(args.batch.fault, TQ_FAULT_REQUEST, request, 0);
     const int rows = sequence.count * args.batch.group;
     if (!tq_contains(args.served_rows, rows)) return {0, 0};
-    const tq_gpu_walk walk = tq_plan_walk(&args.batch, sequence, {rows - 1, rows}, cuts.piece);
+    const tq_walk walk = tq_plan_walk(&args.batch, sequence, {rows - 1, rows}, cuts.piece);
     return {tq_count_groups(sequence, args.batch.group, cuts.group_rows),
-            greatest(tq_walk_length(walk), 1)};
+            tq_max(tq_walk_length(walk), 1)};
 }
 
 // The margin undoes rounding, and is too small to add a split to the batch's total.
@@ -67,7 +67,7 @@ TQ_DEVICE int splits_of(const JobArgs &args, Demand demand, float all_work, Cuts
     constexpr float kMargin = 1.00001f;
     const float per_work = static_cast<float>(args.slots) * fast_reciprocal(all_work) * kMargin;
     const auto fair = static_cast<int>(static_cast<float>(demand.stretches) * per_work);
-    return greatest(least(fair, divide_up(demand.stretches, cuts.least_stretches)), 1);
+    return tq_max(tq_min(fair, divide_up(demand.stretches, cuts.least_stretches)), 1);
 }
 
 // A request's part of the jobs.
@@ -79,7 +79,7 @@ struct Deal {
 };
 
 // The last rows go first: under a causal mask they have the most to do.
-TQ_DEVICE Job job_in(const JobArgs &args, const tq_gpu_sequence &sequence, Deal deal, int index,
+TQ_DEVICE Job job_in(const JobArgs &args, const tq_sequence &sequence, Deal deal, int index,
                      Cuts cuts) {
     const int order = index / deal.splits;
     if (order >= deal.groups) return {kNoRequest, {}, 0, 0, 0};
@@ -129,7 +129,7 @@ TQ_KERNEL(kPlanThreads, 1) plan_kernel(TQ_KERNEL_ARGUMENT JobArgs args) {
     uint32_t partials = 0;
     for (int base = 0; base < requests; base += kPlanThreads) {
         const int request = base + thread_index();
-        const tq_gpu_sequence sequence = tq_sequence_of(&args.batch, least(request, requests - 1));
+        const tq_sequence sequence = tq_sequence_of(&args.batch, tq_min(request, requests - 1));
         Demand demand = {0, 0};
         if (request < requests) demand = demand_of(args, sequence, request, args.cuts);
         const int splits = splits_of(args, demand, all_work, args.cuts);
@@ -145,7 +145,7 @@ TQ_KERNEL(kPlanThreads, 1) plan_kernel(TQ_KERNEL_ARGUMENT JobArgs args) {
         jobs += job.all;
         partials += partial.all;
     }
-    for (uint32_t i = least(jobs, room) + thread_index(); i < room; i += kPlanThreads) {
+    for (uint32_t i = tq_min(jobs, room) + thread_index(); i < room; i += kPlanThreads) {
         args.jobs[i].request = kNoRequest;
     }
 }
@@ -161,8 +161,8 @@ struct Assignment : Job {
 struct Task : Assignment {
     int stretches;
     int64_t position;
-    tq_gpu_rows queries;
-    tq_gpu_walk walk;
+    tq_kernel_rows queries;
+    tq_walk walk;
 };
 
 TQ_DEVICE Assignment read_assignment(const JobArgs &args) {
@@ -176,7 +176,7 @@ TQ_DEVICE Task find_task(const JobArgs &args, Cuts cuts) {
     Assignment &own = task;
     if (args.batch.requests > 1) own = read_assignment(args);
     if (own.request == kNoRequest) return task;
-    const tq_gpu_sequence sequence = tq_sequence_of(&args.batch, own.request);
+    const tq_sequence sequence = tq_sequence_of(&args.batch, own.request);
     if (args.batch.requests == 1) {
         const int index = block_index() / args.batch.kv_heads;
         const Demand demand = demand_of(args, sequence, 0, cuts);
@@ -195,7 +195,7 @@ TQ_DEVICE Task find_task(const JobArgs &args, Cuts cuts) {
 
 // Rows past the group's last repeat it.
 TQ_DEVICE RowOwner owner_of(const JobArgs &args, const Assignment &task, int row) {
-    const int own = least(task.rows.begin + row, task.rows.end - 1);
+    const int own = tq_min(task.rows.begin + row, task.rows.end - 1);
     const int query = own / args.batch.group;
     return {task.kv_head * args.batch.group + own - query * args.batch.group, query};
 }

@@ -144,7 +144,7 @@ template <int kDim> struct Prefiller {
             for (int i = 0; i < scales.kCount; i++) {
                 const bool is_seen = tq_contains(tokens, scales.place(i));
                 header.largest_scale =
-                    greatest(header.largest_scale, is_seen ? tq_bits_of(scales[i]) : 0);
+                    tq_max(header.largest_scale, is_seen ? tq_bits_of(scales[i]) : 0);
             }
         }
         header.largest_scale = max_over<kOctet>(header.largest_scale);
@@ -177,7 +177,7 @@ template <int kDim> struct Prefiller {
         const float largest_code =
             tq_float_of(header.largest_scale) * static_cast<float>(tq_largest_level(bits));
         const uint32_t largest =
-            greatest(largest_magnitude(header.means), tq_magnitude(largest_code));
+            tq_max(largest_magnitude(header.means), tq_magnitude(largest_code));
         const int exponent = exponent_for(largest);
         finite &= largest < TQ_INFINITY_BITS;
         multiply(header.means, tq_power_of_two(-exponent));
@@ -427,7 +427,7 @@ template <int kDim> TQ_KERNEL(kPrefillThreads, 1) prefill_kernel(TQ_KERNEL_ARGUM
     do { // even with no stretch, so that the queries are checked
         sync_block();
         self.survey(first);
-        const int slots = least(count - first, kSurveyed);
+        const int slots = tq_min(count - first, kSurveyed);
         self.stage_keys(0);
         TQ_NO_UNROLL
         for (int slot = 0; slot < slots; slot++) self.attend(slot, slot + 1 < slots);

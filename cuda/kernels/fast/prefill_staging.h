@@ -28,7 +28,7 @@ template <int kOutputs, int kInputs> struct Matrix {
 
 // Dividing by 2 to this power brings a largest magnitude to just below 2^range.
 TQ_DEVICE int exponent_for(uint32_t largest, int range = kHalfRange) {
-    return greatest(tq_prescale_exponent(largest) + 1 - range, -126);
+    return tq_max(tq_prescale_exponent(largest) + 1 - range, -126);
 }
 
 template <typename Block, typename Target>

@@ -37,7 +37,7 @@ struct Outlet {
 };
 
 TQ_DEVICE Outlet find_outlet(const JobArgs &args, const Assignment &task, int row) {
-    const tq_gpu_sequence sequence = tq_sequence_of(&args.batch, task.request);
+    const tq_sequence sequence = tq_sequence_of(&args.batch, task.request);
     const auto [head, query] = owner_of(args, task, row);
     const float sink = sequence.sink_logits ? sequence.sink_logits[head] : -INFINITY;
     if (!(sink < INFINITY)) report(args.batch.fault, TQ_FAULT_HEAD_OPTION, head, query);
@@ -76,7 +76,7 @@ TQ_DEVICE Blend join_splits(const JobArgs &args, const Assignment &task, int row
         TQ_UNROLL
         for (int n = 0; n < kJoinBatch; n++) {
             const int split = base + n * kOctetsInWarp + octet_in_warp();
-            const int64_t index = partial_index(args, task, least(split, task.splits - 1), row);
+            const int64_t index = partial_index(args, task, tq_min(split, task.splits - 1), row);
             const Wide wide = *as<Wide>(args.outputs + index * args.batch.value_dim + channel);
             TQ_UNROLL
             for (int i = 0; i < 4; i++) batch[n].values[i] = tq_float_of(wide.words[i]);
@@ -138,7 +138,7 @@ template <int kDim> TQ_DEVICE bool is_sound(const Stretch &stretch, int which, i
 // By a whole warp. `row` is the one to name if every input is finite.
 template <int kDim>
 TQ_DEVICE void report_cause(const JobArgs &args, const Task &task, int piece, int row) {
-    const tq_gpu_rows queries = task.queries;
+    const tq_kernel_rows queries = task.queries;
     TQ_NO_UNROLL
     for (int base = 0; base < task.row_count(); base += kWarp) {
         const auto [head, query] = owner_of(args, task, base + lane_index());
@@ -151,7 +151,7 @@ TQ_DEVICE void report_cause(const JobArgs &args, const Task &task, int piece, in
         const Stretch stretch = find_stretch(args, task, piece, index);
         TQ_NO_UNROLL
         for (int base = stretch.tokens.begin; base < stretch.tokens.end; base += kWarp) {
-            const int token = least(base + lane_index(), stretch.tokens.end - 1);
+            const int token = tq_min(base + lane_index(), stretch.tokens.end - 1);
             const int fault = !is_sound<kDim>(stretch, TQ_KEYS, token)     ? TQ_FAULT_KEY
                               : !is_sound<kDim>(stretch, TQ_VALUES, token) ? TQ_FAULT_VALUE
                                                                            : 0;

@@ -38,12 +38,12 @@ TQ_DEVICE tq_interval seen_in(const Stretch &stretch, tq_interval reach) {
 TQ_DEVICE Stretch find_stretch(const JobArgs &args, const Task &task, int piece, int index) {
     const Stretch none = {{{{nullptr, 0, TQ_BF16}}, {{nullptr, 0, TQ_BF16}}}, {0, 0}, 0, nullptr};
     if (index >= task.stretches) return none;
-    tq_gpu_walk walk = task.walk;
+    tq_walk walk = task.walk;
     walk.sealed.piece = TQ_PAGE; // as they are, but now the compiler knows
     walk.window.piece = walk.sinks.piece = piece;
-    const tq_gpu_place place = tq_place_on_walk(walk, task.split + index * task.splits);
-    const tq_gpu_stretch found = tq_stretch_at(
-        &args.batch, tq_sequence_of(&args.batch, task.request), task.request, task.kv_head, place);
+    const tq_place place = tq_place_on_walk(walk, task.split + index * task.splits);
+    const tq_stretch found = tq_stretch_at(&args.batch, tq_sequence_of(&args.batch, task.request),
+                                           task.request, task.kv_head, place);
     if (found.fault == TQ_FAULT_BLOCK) {
         report(args.batch.fault, found.fault, task.request, found.entry);
     } else if (found.fault) {

@@ -2,8 +2,8 @@
 #include <inttypes.h>
 
 #include "api/checks.h"
-#include "cache/choices.h"
-#include "cache/values.h"
+#include "layer/choices.h"
+#include "layer/values.h"
 
 #define MOST_REQUESTS (TQ_FAULT_NO_HEAD - 1)
 
@@ -53,7 +53,7 @@ static tq_paged_sizes lay_out(const tq_cache_options *options, tq_paged_head *he
     const int64_t token_bytes = options->kv_heads * tq_exact_token_bytes(options);
     const int64_t sinks = (options->sink_tokens * token_bytes + TQ_PAGE - 1) / TQ_PAGE * TQ_PAGE;
     return (tq_paged_sizes){.size = sizeof(tq_paged_sizes),
-                            .page_block_bytes = tq_greater(bytes, sinks),
+                            .page_block_bytes = tq_max(bytes, sinks),
                             .window_block_bytes = TQ_PAGE * token_bytes,
                             .first_page_entry = tq_page_entry(rule_of(options), 0),
                             .window_tokens = tq_window_tokens(rule_of(options))};
@@ -138,7 +138,7 @@ static tq_status check_pool(tq_paged_pool *pool, int64_t block_bytes, int64_t ta
     TQ_TRY(tq_check_pointer(pool->data, "data", error));
     TQ_TRY(tq_check_alignment(pool->data, TQ_PAGE_ALIGNMENT, "data", error));
     TQ_TRY(tq_check_range(pool->block_stride, block_bytes, INT64_MAX, "block_stride", error));
-    TQ_TRY(tq_check_range(pool->blocks, 1, tq_lesser(INT32_MAX, INT64_MAX / pool->block_stride),
+    TQ_TRY(tq_check_range(pool->blocks, 1, tq_min(INT32_MAX, INT64_MAX / pool->block_stride),
                           "blocks", error));
     if (pool->block_stride % TQ_PAGE_ALIGNMENT != 0) {
         return TQ_FAIL(error, TQ_ERROR_ARGUMENT, "block_stride must be a multiple of %d",
@@ -190,14 +190,14 @@ static tq_status check_batch(const tq_paged_layer *layer, tq_paged_args *args, t
                    "window", error);
 }
 
-static tq_status import_rows(const tq_paged_layer *layer, tq_paged_operation operation,
+static tq_status import_rows(const tq_paged_layer *layer, tq_batch_operation operation,
                              tq_paged_args *args, tq_error *error) {
     const tq_context *context = layer->setup->context;
     const tq_paged_plan *plan = &layer->plan;
-    const int64_t heads = operation == TQ_PAGED_APPEND ? plan->kv_heads : args->query_heads;
+    const int64_t heads = operation == TQ_BATCH_APPEND ? plan->kv_heads : args->query_heads;
     const tq_shape keys = {heads, args->tokens, plan->key_dim};
     const tq_shape values = {heads, args->tokens, plan->value_dim};
-    if (operation == TQ_PAGED_APPEND) {
+    if (operation == TQ_BATCH_APPEND) {
         TQ_TRY(tq_import_rows(context, &args->keys, keys, TQ_NEED_FLOAT, "keys", error));
         return tq_import_rows(context, &args->values, values, TQ_NEED_FLOAT, "values", error);
     }
@@ -217,7 +217,7 @@ static int64_t scratch_bytes(const tq_paged_layer *layer, const tq_paged_args *a
     const tq_context *context = layer->setup->context;
     if (args->tokens == 0) return 0;
     tq_paged_args counts = *args;
-    counts.requests = tq_greater(counts.requests, 1);
+    counts.requests = tq_max(counts.requests, 1);
     return context->backend->paged_scratch_bytes(context->device, &layer->plan, &counts, launch);
 }
 
@@ -231,17 +231,17 @@ tq_status tq_paged_scratch_bytes(const tq_paged_layer *layer, const tq_paged_arg
     return TQ_OK;
 }
 
-static tq_status run(const tq_paged_layer *layer, tq_paged_operation operation,
+static tq_status run(const tq_paged_layer *layer, tq_batch_operation operation,
                      const tq_paged_args *args, const tq_launch *launch, tq_error *error) {
     tq_paged_args call;
     tq_launch where;
     TQ_TRY(import_shape(layer, &call, &where, args, launch, error));
     if (call.tokens == 0) return TQ_OK;
     TQ_TRY(check_batch(layer, &call, error));
-    if (operation != TQ_PAGED_SEAL) TQ_TRY(import_rows(layer, operation, &call, error));
+    if (operation != TQ_BATCH_SEAL) TQ_TRY(import_rows(layer, operation, &call, error));
 
     tq_context *context = layer->setup->context;
-    const int64_t needed = operation == TQ_PAGED_APPEND ? 0 : scratch_bytes(layer, &call, &where);
+    const int64_t needed = operation == TQ_BATCH_APPEND ? 0 : scratch_bytes(layer, &call, &where);
     tq_buffer own = {0};
     if (!where.scratch) {
         TQ_TRY(tq_buffer_reserve(context, &own, needed, error));
@@ -257,15 +257,15 @@ static tq_status run(const tq_paged_layer *layer, tq_paged_operation operation,
 
 tq_status tq_paged_append(const tq_paged_layer *layer, const tq_paged_args *args,
                           const tq_launch *launch, tq_error *error) {
-    return run(layer, TQ_PAGED_APPEND, args, launch, error);
+    return run(layer, TQ_BATCH_APPEND, args, launch, error);
 }
 
 tq_status tq_paged_seal(const tq_paged_layer *layer, const tq_paged_args *args,
                         const tq_launch *launch, tq_error *error) {
-    return run(layer, TQ_PAGED_SEAL, args, launch, error);
+    return run(layer, TQ_BATCH_SEAL, args, launch, error);
 }
 
 tq_status tq_paged_attend(const tq_paged_layer *layer, const tq_paged_args *args,
                           const tq_launch *launch, tq_error *error) {
-    return run(layer, TQ_PAGED_ATTEND, args, launch, error);
+    return run(layer, TQ_BATCH_ATTEND, args, launch, error);
 }

@@ -1,7 +1,7 @@
 /* Reading a saved cache. The checksums are verified before anything is allocated. Anyone can
  * compute a checksum, so every field is checked all the same. */
-#include "cache/file_header.h"
-#include "cache/reader.h"
+#include "cache/file/header.h"
+#include "cache/file/reader.h"
 
 /* Whether some history of calls leaves a cache with these positions. */
 static bool positions_agree(const tq_file_header *header, const tq_cache_options *options) {
@@ -11,9 +11,9 @@ static bool positions_agree(const tq_file_header *header, const tq_cache_options
     return length <= TQ_MAX_TOKENS && header->observed >= 0 && header->observed <= INT64_MAX / 2 &&
            first == tq_run_start(options, first) && window == tq_run_start(options, window) &&
            first >= tq_reach_start(options, length) && first <= tq_first_visible(options, length) &&
-           window >= tq_greater(first, tq_cooled_end(options, length)) &&
-           window <= tq_greater(length, options->sink_tokens) &&
-           header->kept_rows <= tq_lesser(tq_greater(length - window, 0), TQ_PAGE_TOKENS - 1);
+           window >= tq_max(first, tq_cooled_end(options, length)) &&
+           window <= tq_max(length, options->sink_tokens) &&
+           header->kept_rows <= tq_min(tq_max(length - window, 0), TQ_PAGE_TOKENS - 1);
 }
 
 /* What the options point to, as it lies at the start of the body. */
@@ -25,7 +25,7 @@ typedef struct arrays {
 
 static arrays measure_arrays(const tq_file_header *header) {
     const tq_cache_options *options = &header->options;
-    const int64_t heads = header->has_profile ? tq_lesser(options->kv_heads, TQ_MAX_HEADS) : 0;
+    const int64_t heads = header->has_profile ? tq_min(options->kv_heads, TQ_MAX_HEADS) : 0;
     return (arrays){options->sink_logit_count * (int64_t)sizeof(float),
                     heads * (int64_t)sizeof(tq_head_profile), heads * tq_balance_bytes(options)};
 }
@@ -63,10 +63,10 @@ static tq_status read_setup(tq_reader *in, const tq_file_header *header, tq_cach
     const int64_t bytes = each.sink_logits + each.heads + each.balances;
     TQ_TRY(tq_expect_bytes(in, bytes, error));
     void *data = NULL;
-    TQ_TRY(tq_host_allocate(in->context, tq_greater(bytes, 1), &data, error));
+    TQ_TRY(tq_host_allocate(in->context, tq_max(bytes, 1), &data, error));
     tq_status status = tq_read_to_host(in, data, bytes, error);
     if (status == TQ_OK) status = create_as_saved(in, header, data, cache, error);
-    tq_host_free(in->context, data, tq_greater(bytes, 1));
+    tq_host_free(in->context, data, tq_max(bytes, 1));
     return status;
 }
 
@@ -90,7 +90,7 @@ static tq_status read_state(tq_reader *in, const tq_file_header *header, tq_cach
 
 static tq_status read_cache(tq_reader *in, tq_cache **cache, tq_error *error) {
     uint8_t bytes[TQ_FILE_HEADER_BYTES] = {0};
-    TQ_TRY(tq_read_to_host(in, bytes, tq_lesser(in->end, sizeof bytes), error));
+    TQ_TRY(tq_read_to_host(in, bytes, tq_min(in->end, sizeof bytes), error));
     tq_file_header header;
     TQ_TRY(tq_read_file_header(bytes, in->end, &header, error));
     in->offset = tq_file_header_bytes(header.version);

@@ -1,4 +1,4 @@
-#include "cache/buffer.h"
+#include "api/buffer.h"
 
 void tq_order_admit(tq_stream_order *order, void *stream) {
     uintptr_t first = 0;

@@ -1,8 +1,8 @@
 /* A cache's options, and the geometry that follows from them.
  *
  * Tokens live in runs. Run 0 holds the sink tokens, and each later run is a page. */
-#ifndef TQ_CACHE_OPTIONS_H
-#define TQ_CACHE_OPTIONS_H
+#ifndef TQ_LAYER_OPTIONS_H
+#define TQ_LAYER_OPTIONS_H
 
 #include "api/checks.h"
 #include "format/tiles.h"
@@ -18,9 +18,6 @@ static inline bool tq_seals_tiled_pages(const tq_cache_options *options) {
            (options->condition_keys && tq_is_tileable((int)options->key_format) &&
             tq_is_tileable((int)options->value_format));
 }
-
-static inline int64_t tq_lesser(int64_t a, int64_t b) { return a < b ? a : b; }
-static inline int64_t tq_greater(int64_t a, int64_t b) { return a > b ? a : b; }
 
 static inline int64_t tq_run_index(const tq_cache_options *options, int64_t position) {
     if (position < options->sink_tokens) return 0;
@@ -46,13 +43,13 @@ static inline int64_t tq_runs_between(const tq_cache_options *options, int64_t f
 /* In a sequence of this length, the pages before the returned position have cooled. */
 static inline int64_t tq_cooled_end(const tq_cache_options *options, int64_t length) {
     if (length < options->min_tokens) return options->sink_tokens;
-    return tq_run_start(options, tq_greater(length - options->hot_window, options->sink_tokens));
+    return tq_run_start(options, tq_max(length - options->hot_window, options->sink_tokens));
 }
 
 /* The first key that the query at `position` sees. */
 static inline int64_t tq_first_visible(const tq_cache_options *options, int64_t position) {
     if (options->sliding_window == 0) return 0;
-    return tq_greater(0, position - options->sliding_window + 1);
+    return tq_max(0, position - options->sliding_window + 1);
 }
 
 /* The runs before the returned position are out of the last token's reach. */

@@ -1,6 +1,6 @@
 /* The ways in which a cache's options let it store a head of a sealed page. */
-#ifndef TQ_CACHE_CHOICES_H
-#define TQ_CACHE_CHOICES_H
+#ifndef TQ_LAYER_CHOICES_H
+#define TQ_LAYER_CHOICES_H
 
 #include "cache/runs.h"
 

@@ -1,4 +1,4 @@
-#include "cache/choices.h"
+#include "layer/choices.h"
 
 #include <math.h>
 

@@ -2,7 +2,7 @@
 #ifndef TQ_CACHE_FILE_HEADER_H
 #define TQ_CACHE_FILE_HEADER_H
 
-#include "cache/options.h"
+#include "layer/options.h"
 
 #define TQ_FILE_VERSION 2
 #define TQ_FILE_HEADER_BYTES 136 /* that of version 1 is shorter */

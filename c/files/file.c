@@ -1,4 +1,4 @@
-#include "cache/file.h"
+#include "files/file.h"
 
 #include <errno.h>
 #include <stdatomic.h>

@@ -1,6 +1,6 @@
 /* Reading a file, and replacing one atomically. Paths are UTF-8. */
-#ifndef TQ_CACHE_FILE_H
-#define TQ_CACHE_FILE_H
+#ifndef TQ_FILES_FILE_H
+#define TQ_FILES_FILE_H
 
 #include "platform/files.h"
 #include "turboquant.h"

@@ -1,4 +1,4 @@
-#include "cache/options.h"
+#include "layer/options.h"
 
 #include <math.h>
 #include <string.h>
@@ -98,5 +98,5 @@ tq_status tq_import_cache_options(tq_cache_options *to, tq_layer_profile *profil
 int64_t tq_page_due_at(const tq_cache_options *options, int64_t page) {
     if (!options || page < 0 || page > TQ_MAX_TOKENS / TQ_PAGE_TOKENS) return 0;
     const int64_t end = options->sink_tokens + (page + 1) * TQ_PAGE_TOKENS;
-    return tq_greater(end + options->hot_window, options->min_tokens);
+    return tq_max(end + options->hot_window, options->min_tokens);
 }

@@ -7,27 +7,27 @@
  *   tq_paged_*                 rows of `first`, cut at `starts`     blocks of two pools
  *
  * describe_batch.h fills it in, and sequences.h has the functions with which a kernel reads it. */
-#ifndef TQ_GPU_BATCH_H
-#define TQ_GPU_BATCH_H
+#ifndef TQ_FORMAT_BATCH_H
+#define TQ_FORMAT_BATCH_H
 
 #include "format/paged.h"
 #include "gpu/arguments.h"
 
 /* One step of one sequence. */
-typedef struct tq_gpu_sequence {
+typedef struct tq_sequence {
     /* The step's `count` tokens. Appending reads the first two, and attending takes the others. */
-    tq_gpu_rows keys;
-    tq_gpu_rows values;
-    tq_gpu_rows queries;
-    tq_gpu_rows output;
+    tq_kernel_rows keys;
+    tq_kernel_rows values;
+    tq_kernel_rows queries;
+    tq_kernel_rows output;
     TQ_POINTER(float) lse; /* [query heads][lse_stride] */
     TQ_POINTER(const float) sink_logits;
 
     /* Where its tokens lie, unless it is in pools. Sink rows are less than 16 MiB apart. */
-    tq_gpu_rows sink_keys;
-    tq_gpu_rows sink_values;
-    TQ_POINTER(const tq_gpu_tiled_page) pages;   /* as they are after the step */
-    TQ_POINTER(const tq_gpu_tiled_page) cooling; /* those of `due`, while they are still exact */
+    tq_kernel_rows sink_keys;
+    tq_kernel_rows sink_values;
+    TQ_POINTER(const tq_kernel_page) pages;   /* as they are after the step */
+    TQ_POINTER(const tq_kernel_page) cooling; /* those of `due`, while they are still exact */
 
     int64_t position; /* of the step's first token; negative only if it just attends */
     int32_t count;
@@ -42,35 +42,35 @@ typedef struct tq_gpu_sequence {
      * There are at most count / TQ_PAGE + 1. */
     tq_interval due;
     int32_t first_seal;
-} tq_gpu_sequence;
+} tq_sequence;
 
 /* tq_paged_pool, with both strides filled in. */
-typedef struct tq_gpu_pool {
+typedef struct tq_kernel_pool {
     TQ_POINTER(uint8_t) data;
     TQ_POINTER(const int32_t) table;
     int64_t block_stride;
     int32_t table_stride;
     int32_t blocks;
-} tq_gpu_pool;
+} tq_kernel_pool;
 
 /* All zeros outside the paged calls. */
-typedef struct tq_gpu_pools {
+typedef struct tq_pools {
     TQ_POINTER(const int32_t) starts;
     TQ_POINTER(const int32_t) lengths;
     TQ_POINTER(const tq_paged_head) heads;
     TQ_POINTER(const uint16_t) balances;
-    tq_gpu_pool pages;
-    tq_gpu_pool window;
+    tq_kernel_pool pages;
+    tq_kernel_pool window;
     tq_paged_rule rule;
     int32_t window_format;
-} tq_gpu_pools;
+} tq_pools;
 
-typedef struct tq_gpu_batch {
+typedef struct tq_batch {
     TQ_POINTER(tq_fault) fault;
-    tq_gpu_sequence first;
-    TQ_POINTER(const tq_gpu_sequence) sequences;
-    TQ_POINTER(const tq_gpu_sequence) host_sequences; /* a copy in ordinary memory, or null */
-    tq_gpu_pools pools;
+    tq_sequence first;
+    TQ_POINTER(const tq_sequence) sequences;
+    TQ_POINTER(const tq_sequence) host_sequences; /* a copy in ordinary memory, or null */
+    tq_pools pools;
     int32_t requests;
     int32_t tokens;     /* of all the sequences; in pools, padding included */
     int32_t most_pages; /* that one of them has; in pools, table_width */
@@ -85,17 +85,17 @@ typedef struct tq_gpu_batch {
     int32_t sliding_window;
     float scale;
     float softcap;
-    tq_gpu_rotation key_rotation;
-    tq_gpu_rotation value_rotation;
+    tq_kernel_rotation key_rotation;
+    tq_kernel_rotation value_rotation;
 
     /* Only tq_attend has these. */
-    tq_gpu_rows mask;
+    tq_kernel_rows mask;
     TQ_POINTER(const float) alibi_slopes;
     TQ_POINTER(const float) mask_scales;
     TQ_POINTER(const int32_t) length;
-} tq_gpu_batch;
+} tq_batch;
 
-TQ_STATIC_ASSERT(sizeof(tq_gpu_sequence) == 272);
-TQ_STATIC_ASSERT(sizeof(tq_gpu_pools) == 112);
+TQ_STATIC_ASSERT(sizeof(tq_sequence) == 272);
+TQ_STATIC_ASSERT(sizeof(tq_pools) == 112);
 
 #endif

@@ -1,6 +1,6 @@
 /* Which values a cache takes. It refuses at once what it could not seal later. */
-#ifndef TQ_CACHE_VALUES_H
-#define TQ_CACHE_VALUES_H
+#ifndef TQ_LAYER_VALUES_H
+#define TQ_LAYER_VALUES_H
 
 #include "cache/runs.h"
 

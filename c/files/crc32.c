@@ -1,4 +1,4 @@
-#include "cache/crc32.h"
+#include "files/crc32.h"
 
 #define POLYNOMIAL 0xedb88320u /* lowest power in the highest bit */
 

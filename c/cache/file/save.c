@@ -2,9 +2,9 @@
 #include <string.h>
 
 #include "cache/cache.h"
-#include "cache/crc32.h"
-#include "cache/file.h"
-#include "cache/file_header.h"
+#include "cache/file/header.h"
+#include "files/crc32.h"
+#include "files/file.h"
 
 #define BOUNCE_BYTES (1 << 18)
 
@@ -31,7 +31,7 @@ static tq_status write_host(writer *out, const void *data, int64_t bytes, tq_err
 static tq_status write_backend(writer *out, const void *data, int64_t bytes, tq_error *error) {
     if (!out->bounce) return write_host(out, data, bytes, error);
     for (int64_t done = 0; done < bytes; done += BOUNCE_BYTES) {
-        const int64_t part = tq_lesser(bytes - done, BOUNCE_BYTES);
+        const int64_t part = tq_min(bytes - done, BOUNCE_BYTES);
         TQ_TRY(tq_memory_copy(out->cache->context, out->bounce, (const char *)data + done, part,
                               TQ_COPY_FROM_BACKEND, out->stream, error));
         TQ_TRY(write_host(out, out->bounce, part, error));

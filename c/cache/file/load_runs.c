@@ -2,10 +2,10 @@
 #include <math.h>
 
 #include "api/profiles.h"
-#include "cache/choices.h"
-#include "cache/file_header.h"
-#include "cache/reader.h"
-#include "cache/values.h"
+#include "cache/file/header.h"
+#include "cache/file/reader.h"
+#include "layer/choices.h"
+#include "layer/values.h"
 
 typedef struct loader {
     tq_reader *in;

@@ -1,10 +1,10 @@
-#include "cache/reader.h"
+#include "cache/file/reader.h"
 
 #include <string.h>
 
-#include "cache/crc32.h"
-#include "cache/file_header.h"
-#include "cache/values.h"
+#include "cache/file/header.h"
+#include "files/crc32.h"
+#include "layer/values.h"
 
 #define CHUNK_BYTES (1 << 15)
 
@@ -40,7 +40,7 @@ tq_status tq_read_to_backend(tq_reader *in, void *to, int64_t bytes, tq_float_ru
                              tq_error *error) {
     char chunk[CHUNK_BYTES];
     for (int64_t done = 0; done < bytes; done += CHUNK_BYTES) {
-        const int64_t part = tq_lesser(bytes - done, CHUNK_BYTES);
+        const int64_t part = tq_min(bytes - done, CHUNK_BYTES);
         TQ_TRY(tq_read_to_host(in, chunk, part, error));
         if (!obeys(chunk, part, rule)) return TQ_MALFORMED(error, "%s is out of range", rule.name);
         TQ_TRY(tq_memory_copy(in->context, (char *)to + done, chunk, part, TQ_COPY_TO_BACKEND, NULL,
@@ -57,7 +57,7 @@ tq_status tq_verify_body(tq_reader *in, tq_error *error) {
     tq_crc32_init(&crc);
     char chunk[CHUNK_BYTES];
     while (in->offset < end) {
-        const int64_t part = tq_lesser(end - in->offset, CHUNK_BYTES);
+        const int64_t part = tq_min(end - in->offset, CHUNK_BYTES);
         TQ_TRY(tq_read_to_host(in, chunk, part, error));
         tq_crc32_add(&crc, chunk, part);
     }

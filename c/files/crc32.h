@@ -1,7 +1,7 @@
 /* The CRC-32 of zlib and PNG, eight bytes at a time. Each use builds its own tables, which takes
  * microseconds and spares the library a global. */
-#ifndef TQ_CACHE_CRC32_H
-#define TQ_CACHE_CRC32_H
+#ifndef TQ_FILES_CRC32_H
+#define TQ_FILES_CRC32_H
 
 #include <stdint.h>
 

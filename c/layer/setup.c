@@ -1,4 +1,4 @@
-#include "cache/setup.h"
+#include "layer/setup.h"
 
 #include <math.h>
 #include <string.h>

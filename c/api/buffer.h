@@ -1,6 +1,6 @@
 /* Back-end memory that knows its size. */
-#ifndef TQ_CACHE_BUFFER_H
-#define TQ_CACHE_BUFFER_H
+#ifndef TQ_API_BUFFER_H
+#define TQ_API_BUFFER_H
 
 #include <stdatomic.h>
 

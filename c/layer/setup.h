@@ -1,11 +1,11 @@
 /* What never changes in a cache, and is shared with its forks. */
-#ifndef TQ_CACHE_SETUP_H
-#define TQ_CACHE_SETUP_H
+#ifndef TQ_LAYER_SETUP_H
+#define TQ_LAYER_SETUP_H
 
 #include <stdatomic.h>
 
-#include "cache/buffer.h"
-#include "cache/options.h"
+#include "api/buffer.h"
+#include "layer/options.h"
 
 typedef struct tq_cache_setup {
     atomic_llong holders;

@@ -1,4 +1,4 @@
-#include "cache/values.h"
+#include "layer/values.h"
 
 #include <string.h>
 

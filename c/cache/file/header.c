@@ -1,8 +1,8 @@
-#include "cache/file_header.h"
+#include "cache/file/header.h"
 
 #include <string.h>
 
-#include "cache/crc32.h"
+#include "files/crc32.h"
 
 #define VERSION_1_HEADER_BYTES 104
 
@@ -108,7 +108,7 @@ static void read_fields(const uint8_t **at, tq_file_header *header) {
 
 tq_status tq_read_file_header(const uint8_t bytes[TQ_FILE_HEADER_BYTES], int64_t file_bytes,
                               tq_file_header *header, tq_error *error) {
-    if (memcmp(bytes, magic, (size_t)tq_lesser(file_bytes, sizeof magic)) != 0) {
+    if (memcmp(bytes, magic, (size_t)tq_min(file_bytes, sizeof magic)) != 0) {
         return TQ_FAIL(error, TQ_ERROR_FILE, "not a saved cache: its first bytes are foreign");
     }
     const uint8_t *at = bytes + sizeof magic;

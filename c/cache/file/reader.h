@@ -1,9 +1,9 @@
 /* The source of a saved cache, read in order and never past its end. */
-#ifndef TQ_CACHE_READER_H
-#define TQ_CACHE_READER_H
+#ifndef TQ_CACHE_FILE_READER_H
+#define TQ_CACHE_FILE_READER_H
 
 #include "cache/cache.h"
-#include "cache/file.h"
+#include "files/file.h"
 
 #define TQ_MALFORMED(error, ...)                                                                   \
     TQ_FAIL(error, TQ_ERROR_FILE, "the saved cache is malformed: " __VA_ARGS__)
