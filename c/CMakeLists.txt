@@ -31,12 +31,13 @@ set_target_properties(turboquant PROPERTIES
   VERSION ${TQ_ABI_VERSION}.${TQ_VERSION_MINOR}.${TQ_VERSION_PATCH} SOVERSION ${TQ_ABI_VERSION})
 
 tq_add_objects(turboquant_objects
-  api/attention.c api/backends.c api/buffer.c api/checks.c api/codec.c api/context.c api/create.c api/faults.c
-  api/formats.c api/pages.c api/profiles.c api/reseal.c api/rotations.c api/rows.c api/self_test.c
-  api/tiled_pages.c api/version.c
+  api/attention.c api/backends.c api/buffer.c api/checks.c api/codec.c api/context.c api/create.c
+  api/faults.c api/formats.c api/guard.c api/guarded_pages.c api/pages.c api/profiles.c
+  api/reseal.c api/rotations.c api/rows.c api/self_test.c api/version.c
   files/crc32.c files/file.c
   layer/choices.c layer/options.c layer/setup.c layer/values.c
-  paged/paged.c
+  legacy/row_pages.c
+  paged/calls.c paged/layer.c
   format/energies.c format/rotation.c
   platform/features.c platform/pool.c platform/slabs.c
   platform/$<IF:$<BOOL:${WIN32}>,windows,posix>.c

@@ -29,7 +29,7 @@ tq_set_options(turboquant_metal_source)
 # A module that links this compiles the host's sources with its own settings.
 add_library(turboquant_metal_host INTERFACE)
 target_sources(turboquant_metal_host INTERFACE host/attention.c host/batch.c host/codec.c
-  host/heap.c host/memory.c host/module.c host/pages.c host/run.c host/submit.c)
+  host/heap.c host/memory.c host/module.c host/pages.c host/reach.c host/run.c host/submit.c)
 target_include_directories(turboquant_metal_host INTERFACE ${CMAKE_CURRENT_SOURCE_DIR})
 target_link_libraries(turboquant_metal_host INTERFACE turboquant_metal_source turboquant_internal
   Threads::Threads)

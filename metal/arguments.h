@@ -5,7 +5,7 @@
 #ifndef TQ_METAL_ARGUMENTS_H
 #define TQ_METAL_ARGUMENTS_H
 
-#include "format/batch.h"
+#include "gpu/arguments.h"
 
 #define TQ_MTL_SIMD_WIDTH 32
 #define TQ_MTL_THREADS 128 /* in every threadgroup: one for each token of a page */
@@ -16,7 +16,6 @@
 #define TQ_MTL_DOT_QUERIES TQ_MTL_SIMD_GROUPS         /* for each threadgroup */
 #define TQ_MTL_DOT_KEYS 4                             /* for each thread */
 #define TQ_MTL_SLAB (TQ_MTL_THREADS * TQ_MTL_QUARTET) /* value channels that a threadgroup sums */
-#define TQ_MTL_MAX_HEAD_DIM 4096                      /* TQ_MAX_HEAD_DIM */
 
 /* Bytes of threadgroup memory, in multiples of 16. The kernels assert them. */
 #define TQ_MTL_CODEBOOKS_BYTES 128
@@ -24,7 +23,6 @@
 #define TQ_MTL_ATTEND_BYTES(rows) (TQ_MTL_CODEBOOKS_BYTES + 17 * TQ_MTL_THREADS + (rows) * 1088)
 #define TQ_MTL_DECODE_BYTES(rows) (TQ_MTL_CODEBOOKS_BYTES + (rows) * 2112)
 #define TQ_MTL_SEAL_BYTES (TQ_MTL_CODEBOOKS_BYTES + (4 + TQ_PAGE) * TQ_BLOCK + 4 * TQ_PAGE)
-#define TQ_MTL_MEASURE_BYTES (6 * TQ_MTL_MAX_HEAD_DIM + 48)
 
 /* Each kernel's name, and its threadgroup memory. */
 #define TQ_MTL_KERNELS(KERNEL)                                                                     \
@@ -41,13 +39,12 @@
     KERNEL(join_splits, 0)                                                                         \
     KERNEL(merge_parts, 0)                                                                         \
     KERNEL(append_tokens, 0)                                                                       \
-    KERNEL(measure_page, TQ_MTL_MEASURE_BYTES)                                                     \
-    KERNEL(fill_page, TQ_MTL_CODEBOOKS_BYTES)                                                      \
     KERNEL(seal_tiled, TQ_MTL_SEAL_BYTES)                                                          \
     KERNEL(decode_tiled, TQ_MTL_CODEBOOKS_BYTES)                                                   \
     KERNEL(check_requests, 0)                                                                      \
     KERNEL(append_batch, 0)                                                                        \
-    KERNEL(seal_batch, TQ_MTL_SEAL_BYTES)
+    KERNEL(seal_batch, TQ_MTL_SEAL_BYTES)                                                          \
+    KERNEL(decode_batch, TQ_MTL_CODEBOOKS_BYTES)
 
 /* The threads that share a row's blocks: a SIMD group, or half of one if the row is short. */
 TQ_SHARED int tq_mtl_team_width(int dim) { return tq_block_size(dim, 0) / TQ_MTL_QUARTET; }

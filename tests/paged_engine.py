@@ -34,6 +34,7 @@ class Request:
         self.k = draw(profile.kv_heads, profile.head_dim)
         self.v = draw(profile.kv_heads, profile.value_dim)
         self.length = 0
+        self.shared = 0  # the length of a prefix whose pages it took over
         self.outputs = {}
         self.page_table, self.window_table = np.full((2, ENTRIES), NO_BLOCK, np.int32)
 
@@ -146,7 +147,8 @@ class Engine:
         for request in requests:
             original, decoded, sealed = self._stored(request), self._stored(request), 0
             for position in sorted(request.outputs):
-                for page in range(sealed, sealed := self.pages_due(position)):
+                due = self.pages_due(max(position, request.shared))
+                for page in range(sealed, sealed := due):
                     self._decode_into(decoded, request, page)
                 q = request.q[position, :, None]
                 actual.append(request.outputs[position][:, None])

@@ -1,7 +1,7 @@
 /* tq_attend and tq_merge: checks and scratch, then the back end. */
 #include <inttypes.h>
 
-#include "api/checks.h"
+#include "api/buffer.h"
 
 #define UNREACHABLE_SOFTCAP 0x1p100f /* caps nothing, and a logit divided by it would vanish */
 #define MAX_MERGE_PARTS (TQ_FAULT_NO_HEAD - 1)
@@ -43,27 +43,7 @@ static tq_status check_tiled(tq_tiled_segment tiled, int64_t *end, tq_error *err
     if (tiled.count == 0) return TQ_OK;
     TQ_TRY(tq_check_pointer(tiled.pages, "tiled.pages", error));
     if (tiled.position + tiled.count > *end) *end = tiled.position + tiled.count;
-    return tq_check_alignment(tiled.pages, _Alignof(tq_tiled_page), "tiled.pages", error);
-}
-
-static tq_status check_mask(const tq_context *context, const tq_attention_args *args, int64_t end,
-                            tq_error *error) {
-    const tq_mask *mask = &args->mask;
-    TQ_TRY(tq_check_range(mask->type, TQ_MASK_NONE, TQ_MASK_BF16, "mask.type", error));
-    if (mask->type == TQ_MASK_NONE) {
-        if (!mask->data) return TQ_OK;
-        return TQ_FAIL(error, TQ_ERROR_ARGUMENT, "mask.data is set, but mask.type is not");
-    }
-    const int64_t entry = mask->type == TQ_MASK_BOOL ? 1 : mask->type == TQ_MASK_F32 ? 4 : 2;
-    const tq_rows rows = {mask->data, mask->bytes, TQ_FORMAT_F32, mask->row_stride,
-                          mask->head_stride};
-    const tq_shape shape = {args->query_heads, args->query_count, end * entry};
-    TQ_TRY(tq_check_extent(&rows, shape, "mask", error));
-    if (!context->backend->is_gpu) return TQ_OK;
-    if ((mask->row_stride | mask->head_stride) % entry != 0) {
-        return TQ_FAIL(error, TQ_ERROR_ARGUMENT, "on a GPU, mask strides must be whole entries");
-    }
-    return tq_check_alignment(mask->data, entry, "on a GPU, mask.data", error);
+    return tq_check_alignment(tiled.pages, _Alignof(tq_page), "tiled.pages", error);
 }
 
 static tq_status check_options(tq_attention_args *args, tq_error *error) {
@@ -93,7 +73,8 @@ static tq_status check_attention(const tq_context *context, tq_attention_args *a
     int64_t end = 0;
     TQ_TRY(check_segments(context, args, &end, error));
     TQ_TRY(check_tiled(args->tiled, &end, error));
-    TQ_TRY(check_mask(context, args, end, error));
+    TQ_TRY(tq_check_mask(context, &args->mask,
+                         (tq_shape){args->query_heads, args->query_count, end}, error));
     TQ_TRY(tq_import_rotation(context, &args->key_rotation, error));
     return tq_import_rotation(context, &args->value_rotation, error);
 }
@@ -115,18 +96,6 @@ tq_status tq_attention_scratch_bytes(tq_context *context, const tq_attention_arg
     return TQ_OK;
 }
 
-static tq_status attend_in_own_scratch(tq_context *context, const tq_attention_args *args,
-                                       tq_launch launch, int64_t bytes, tq_error *error) {
-    if (launch.phase != TQ_PHASE_ALL) {
-        return TQ_FAIL(error, TQ_ERROR_ARGUMENT, "attention in phases needs launch.scratch");
-    }
-    TQ_TRY(tq_memory_allocate(context, bytes, &launch.scratch, error));
-    launch.scratch_bytes = bytes;
-    const tq_status status = context->backend->attend(context->device, args, &launch, error);
-    tq_memory_free(context, launch.scratch, bytes);
-    return status;
-}
-
 tq_status tq_attend(tq_context *context, const tq_attention_args *args, const tq_launch *launch,
                     tq_error *error) {
     tq_attention_args call;
@@ -135,10 +104,11 @@ tq_status tq_attend(tq_context *context, const tq_attention_args *args, const tq
     TQ_TRY(check_attention(context, &call, error));
     if (call.query_count == 0) return TQ_OK;
 
-    const int64_t needed = scratch_bytes(context, &call, &where);
-    if (!where.scratch) return attend_in_own_scratch(context, &call, where, needed, error);
-    TQ_TRY(tq_check_scratch(&where, needed, error));
-    return context->backend->attend(context->device, &call, &where, error);
+    tq_buffer own = {0};
+    TQ_TRY(tq_find_scratch(context, &where, scratch_bytes(context, &call, &where), &own, error));
+    const tq_status status = context->backend->attend(context->device, &call, &where, error);
+    tq_buffer_release(context, &own);
+    return status;
 }
 
 static tq_status check_part(const tq_context *context, tq_merge_part part, tq_shape shape,

@@ -75,3 +75,15 @@ void tq_buffer_release(tq_context *context, tq_buffer *buffer) {
     }
     *buffer = (tq_buffer){0};
 }
+
+tq_status tq_find_scratch(tq_context *context, tq_launch *launch, int64_t bytes, tq_buffer *own,
+                          tq_error *error) {
+    if (launch->scratch) return tq_check_scratch(launch, bytes, error);
+    if (launch->phase != TQ_PHASE_ALL) {
+        return TQ_FAIL(error, TQ_ERROR_ARGUMENT, "attention in phases needs launch.scratch");
+    }
+    TQ_TRY(tq_buffer_reserve(context, own, bytes, error));
+    launch->scratch = own->data;
+    launch->scratch_bytes = own->bytes;
+    return TQ_OK;
+}

@@ -41,4 +41,8 @@ tq_status tq_buffer_upload(tq_context *context, tq_buffer *buffer, const void *f
                            void *stream, tq_error *error);
 void tq_buffer_release(tq_context *context, tq_buffer *buffer);
 
+/* Checks the launch's scratch, or gives it that of `own`, which the caller then releases. */
+tq_status tq_find_scratch(tq_context *context, tq_launch *launch, int64_t bytes, tq_buffer *own,
+                          tq_error *error);
+
 #endif

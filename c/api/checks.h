@@ -77,5 +77,8 @@ tq_status tq_import_rows(const tq_context *context, tq_rows *rows, tq_shape shap
                          tq_format_need need, const char *name, tq_error *error);
 tq_status tq_import_mutable_rows(const tq_context *context, tq_mutable_rows *rows, tq_shape shape,
                                  tq_format_need need, const char *name, tq_error *error);
+/* `shape.dim` counts entries. */
+tq_status tq_check_mask(const tq_context *context, const tq_mask *mask, tq_shape shape,
+                        tq_error *error);
 
 #endif

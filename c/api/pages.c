@@ -1,121 +1,116 @@
-/* tq_observe_queries, tq_seal_page and the sizes of pages. */
+/* Sealing, changing and decoding pages whose formats are given: checks, then the back end. */
 #include <inttypes.h>
-#include <math.h>
 
 #include "api/checks.h"
 
-tq_status tq_observe_queries(tq_context *context, const tq_observe_args *args,
-                             const tq_launch *launch, tq_error *error) {
-    tq_append_args append = {0};
-    tq_observe_args *call = &append.observe;
-    tq_launch where;
-    TQ_TRY(tq_import_call(context, call, sizeof *call, args, &where, launch, error));
-    TQ_TRY(tq_check_heads(call->query_heads, call->kv_heads, error));
-    TQ_TRY(tq_check_range(call->query_count, 0, TQ_MAX_TOKENS, "query_count", error));
-    TQ_TRY(tq_check_range(call->key_dim, 1, TQ_MAX_HEAD_DIM, "key_dim", error));
-    const tq_shape shape = {call->query_heads, call->query_count, call->key_dim};
-    TQ_TRY(tq_import_rows(context, &call->queries, shape, TQ_NEED_FLOAT, "queries", error));
-    TQ_TRY(tq_import_scale(&call->scale, call->key_dim, error));
-    TQ_TRY(tq_check_pointer(call->query_sums, "query_sums", error));
-    TQ_TRY(tq_check_alignment(call->query_sums, sizeof(float), "query_sums", error));
-    if (call->query_count == 0) return TQ_OK;
-    append.previous_sums = call->query_sums;
-    return context->backend->append(context->device, &append, &where, error);
-}
-
-int64_t tq_page_bytes(const tq_page *page, int64_t key_dim, int64_t value_dim) {
-    if (!page || !tq_is_format(page->key_format) || !tq_is_format(page->value_format) ||
+int64_t tq_tiled_page_bytes(tq_format key_format, tq_format value_format, int64_t key_dim,
+                            int64_t value_dim) {
+    if (!tq_is_format((int)key_format) || !tq_is_format((int)value_format) ||
         tq_import_head_dims(key_dim, &value_dim, NULL) != TQ_OK) {
         return 0;
     }
-    return tq_page_means_offset(page->key_format, (int)key_dim, page->value_format,
-                                (int)value_dim) +
-           (page->conditioned ? tq_page_conditioning_bytes((int)key_dim) : 0);
+    return tq_side_bytes((int)key_format, (int)key_dim) +
+           tq_side_bytes((int)value_format, (int)value_dim);
 }
 
-static tq_status check_page_shape(tq_seal_args *args, tq_error *error) {
-    TQ_TRY(tq_import_head_dims(args->key_dim, &args->value_dim, error));
-    TQ_TRY(tq_check_format(args->keys.format, TQ_NEED_FLOAT, "keys", error));
-    TQ_TRY(tq_check_format(args->key_format, TQ_NEED_ANY, "key_format", error));
-    return tq_check_format(args->value_format, TQ_NEED_ANY, "value_format", error);
+int64_t tq_page_bytes(const tq_page *page, int64_t key_dim, int64_t value_dim) {
+    if (!page) return 0;
+    const int64_t sides = tq_tiled_page_bytes((tq_format)page->key_format,
+                                              (tq_format)page->value_format, key_dim, value_dim);
+    return sides > 0 && page->holds_balance ? sides + tq_held_balance_bytes((int)key_dim) : sides;
 }
 
-static bool conditions(const tq_seal_args *args, int key_format) {
-    return args->condition_keys && tq_is_quantized(key_format);
+static tq_status check_side(const tq_context *context, int format, const char *name,
+                            tq_error *error) {
+    TQ_TRY(tq_check_format((tq_format)format, TQ_NEED_ANY, name, error));
+    return tq_check_served(context, (tq_format)format, name, error);
 }
 
-/* The next format that the guard may give the keys, or TQ_FORMATS if there is none. */
-static int next_choice(const tq_seal_args *args, int format) {
-    if (!conditions(args, format) || args->max_logit_error == INFINITY) return TQ_FORMATS;
-    return tq_wider_format(TQ_ROW_LADDER, format, (int)args->keys.format);
+static tq_status check_page(const tq_context *context, const tq_page *page, tq_error *error) {
+    TQ_TRY(tq_check_pointer(page->data, "data", error));
+    TQ_TRY(tq_check_alignment(page->data, TQ_PAGE_ALIGNMENT, "data", error));
+    TQ_TRY(tq_check_alignment(page->balance, sizeof *page->balance, "balance", error));
+    TQ_TRY(check_side(context, page->key_format, "key_format", error));
+    return check_side(context, page->value_format, "value_format", error);
 }
 
-static tq_status check_served(const tq_context *context, const tq_seal_args *args,
-                              tq_error *error) {
-    const int first = (int)args->key_format;
-    for (int format = first; format < TQ_FORMATS; format = next_choice(args, format)) {
-        TQ_TRY(tq_check_served(context, (tq_format)format,
-                               format == first ? "key_format" : "the guard", error));
+static tq_status check_pages(const tq_context *context, const tq_page *pages, int64_t kv_heads,
+                             tq_error *error) {
+    TQ_TRY(tq_check_range(kv_heads, 1, TQ_MAX_HEADS, "kv_heads", error));
+    TQ_TRY(tq_check_pointer(pages, "pages", error));
+    for (int64_t head = 0; head < kv_heads; head++) {
+        TQ_TRY(tq_in_item(check_page(context, &pages[head], error), "pages", head, error));
     }
-    return tq_check_served(context, args->value_format, "value_format", error);
+    return TQ_OK;
 }
 
-/* The largest page among those that the guard may choose. */
-static int64_t slot_bytes(const tq_seal_args *args) {
-    int64_t most = 0;
-    for (int format = (int)args->key_format; format < TQ_FORMATS;
-         format = next_choice(args, format)) {
-        const tq_page page = {.key_format = (uint8_t)format,
-                              .value_format = (uint8_t)args->value_format,
-                              .conditioned = conditions(args, format)};
-        const int64_t bytes = tq_page_bytes(&page, args->key_dim, args->value_dim);
-        if (bytes > most) most = bytes;
-    }
-    return most;
+/* Replaces a count of 0. */
+static tq_status import_range(int64_t first, int64_t *count, tq_error *error) {
+    TQ_TRY(tq_check_range(first, 0, TQ_PAGE - 1, "first", error));
+    TQ_TRY(tq_check_range(*count, 0, TQ_PAGE - first, "count", error));
+    if (*count == 0) *count = TQ_PAGE - first;
+    return TQ_OK;
 }
 
-int64_t tq_seal_slot_bytes(const tq_seal_args *args) {
-    tq_seal_args call;
-    if (tq_import_struct(&call, sizeof call, args, "args", NULL) != TQ_OK) return 0;
-    return check_page_shape(&call, NULL) == TQ_OK ? slot_bytes(&call) : 0;
+static tq_status check_some_side(const void *keys, const void *values, tq_error *error) {
+    if (keys || values) return TQ_OK;
+    return TQ_FAIL(error, TQ_ERROR_ARGUMENT, "keys.data and values.data are both NULL");
 }
 
-static tq_status check_conditioning(tq_seal_args *args, tq_error *error) {
-    if (!(args->max_logit_error >= 0.0f)) {
-        return TQ_FAIL(error, TQ_ERROR_ARGUMENT, "max_logit_error must not be negative or NaN");
-    }
-    TQ_TRY(tq_check_range(args->observed, 0, INT64_MAX, "observed", error));
-    if (args->observed > 0) TQ_TRY(tq_check_pointer(args->query_sums, "query_sums", error));
-    TQ_TRY(tq_check_alignment(args->query_sums, sizeof(float), "query_sums", error));
-    return tq_import_scale(&args->scale, args->key_dim, error);
-}
-
-static tq_status check_slots(const tq_seal_args *args, int64_t slot, tq_error *error) {
-    TQ_TRY(tq_check_pointer(args->output, "output", error));
-    TQ_TRY(tq_check_alignment(args->output, TQ_PAGE_ALIGNMENT, "output", error));
-    TQ_TRY(tq_check_pointer(args->pages, "pages", error));
-    TQ_TRY(tq_check_alignment(args->pages, _Alignof(tq_page), "pages", error));
-    if (args->output_bytes >= args->kv_heads * slot) return TQ_OK;
-    return TQ_FAIL(error, TQ_ERROR_ARGUMENT,
-                   "output is too short: it has %" PRId64 " bytes, and the pages need %" PRId64,
-                   args->output_bytes, args->kv_heads * slot);
-}
-
-tq_status tq_seal_page(tq_context *context, const tq_seal_args *args, const tq_launch *launch,
-                       tq_error *error) {
-    tq_seal_args call;
+static tq_status seal(tq_context *context, const tq_seal_tiled_args *args, int means,
+                      const tq_launch *launch, tq_error *error) {
+    tq_seal_tiled_args call;
     tq_launch where;
     TQ_TRY(tq_import_call(context, &call, sizeof call, args, &where, launch, error));
-    TQ_TRY(tq_check_range(call.kv_heads, 1, TQ_MAX_HEADS, "kv_heads", error));
-    TQ_TRY(check_page_shape(&call, error));
-    TQ_TRY(check_served(context, &call, error));
-    const tq_shape keys = {call.kv_heads, TQ_PAGE, call.key_dim};
-    const tq_shape values = {call.kv_heads, TQ_PAGE, call.value_dim};
-    TQ_TRY(tq_import_rows(context, &call.keys, keys, TQ_NEED_FLOAT, "keys", error));
-    TQ_TRY(tq_import_rows(context, &call.values, values, TQ_NEED_FLOAT, "values", error));
+    TQ_TRY(check_pages(context, call.pages, call.kv_heads, error));
+    TQ_TRY(tq_import_head_dims(call.key_dim, &call.value_dim, error));
     TQ_TRY(tq_import_rotation(context, &call.rotation, error));
-    TQ_TRY(check_conditioning(&call, error));
-    const int64_t slot = slot_bytes(&call);
-    TQ_TRY(check_slots(&call, slot, error));
-    return context->backend->seal(context->device, &call, slot, &where, error);
+    TQ_TRY(import_range(call.first, &call.count, error));
+    if (means != TQ_KEPT_MEANS && call.count < TQ_PAGE) {
+        return TQ_FAIL(error, TQ_ERROR_ARGUMENT,
+                       "sealing takes all %d rows, not %" PRId64 "; see tq_replace_tiled_rows",
+                       TQ_PAGE, call.count);
+    }
+    TQ_TRY(check_some_side(call.keys.data, call.values.data, error));
+    const tq_shape keys = {call.kv_heads, call.count, call.key_dim};
+    const tq_shape values = {call.kv_heads, call.count, call.value_dim};
+    if (call.keys.data) {
+        TQ_TRY(tq_import_rows(context, &call.keys, keys, TQ_NEED_FLOAT, "keys", error));
+    }
+    if (call.values.data) {
+        TQ_TRY(tq_import_rows(context, &call.values, values, TQ_NEED_FLOAT, "values", error));
+    }
+    return context->backend->seal_tiled(context->device, &call, means, &where, error);
+}
+
+tq_status tq_seal_tiled(tq_context *context, const tq_seal_tiled_args *args,
+                        const tq_launch *launch, tq_error *error) {
+    return seal(context, args, TQ_FRESH_MEANS, launch, error);
+}
+
+tq_status tq_replace_tiled_rows(tq_context *context, const tq_seal_tiled_args *args,
+                                const tq_launch *launch, tq_error *error) {
+    return seal(context, args, TQ_KEPT_MEANS, launch, error);
+}
+
+tq_status tq_decode_tiled(tq_context *context, const tq_decode_tiled_args *args,
+                          const tq_launch *launch, tq_error *error) {
+    tq_decode_tiled_args call;
+    tq_launch where;
+    TQ_TRY(tq_import_call(context, &call, sizeof call, args, &where, launch, error));
+    TQ_TRY(check_pages(context, call.pages, call.kv_heads, error));
+    TQ_TRY(tq_import_head_dims(call.key_dim, &call.value_dim, error));
+    TQ_TRY(tq_import_rotation(context, &call.rotation, error));
+    TQ_TRY(import_range(call.first, &call.count, error));
+    TQ_TRY(check_some_side(call.keys.data, call.values.data, error));
+    const tq_shape keys = {call.kv_heads, call.count, call.key_dim};
+    const tq_shape values = {call.kv_heads, call.count, call.value_dim};
+    if (call.keys.data) {
+        TQ_TRY(tq_import_mutable_rows(context, &call.keys, keys, TQ_NEED_FLOAT, "keys", error));
+    }
+    if (call.values.data) {
+        TQ_TRY(
+            tq_import_mutable_rows(context, &call.values, values, TQ_NEED_FLOAT, "values", error));
+    }
+    return context->backend->decode_tiled(context->device, &call, &where, error);
 }

@@ -31,10 +31,14 @@ bool tq_is_safe_balance(const uint16_t *factors, int64_t count) {
 
 static bool is_measure(float value) { return value >= 0.0f && value < INFINITY; }
 
+static bool is_width(tq_format format) {
+    return tq_is_format((int)format) && !tq_lies_in_blocks((int)format);
+}
+
 static const char *find_flaw(const tq_layer_profile *profile, int64_t index) {
     const tq_head_profile *head = &profile->heads[index];
-    if (!tq_is_tileable((int)head->key_format) || !tq_is_tileable((int)head->value_format)) {
-        return "a format that no tiled page has";
+    if (!is_width(head->key_format) || !is_width(head->value_format)) {
+        return "a format that is unknown, or tq3_qjl";
     }
     if (!is_measure(head->query_gain) || !is_measure(head->spread) || !is_measure(head->reach)) {
         return "a gain, spread or reach that is negative or not finite";

@@ -3,14 +3,14 @@
 #include <string.h>
 
 #include "api/checks.h"
-#include "format/tiles.h"
+#include "backend/describe.h"
 #include "platform/float_mode.h"
 
 /* One side of one head's page. */
 typedef struct side_job {
     tq_context *context;
     const tq_seal_tiled_args *call;
-    const tq_tiled_page *page;
+    const tq_page *page;
     bool is_keys;
     int format, dim;
     tq_rows given;
@@ -48,10 +48,9 @@ static tq_status decode(const side_job *job, tq_error *error) {
 }
 
 static uint16_t *stored_mean(const side_job *job, int channel) {
-    const int keys_at = tq_tiled_side_bytes(job->page->value_format, (int)job->call->value_dim);
-    const tq_tiled_part part = tq_tiled_part_of(tq_bits(job->format), job->dim, channel / TQ_BLOCK);
-    uint8_t *side = (uint8_t *)job->page->data + (job->is_keys ? keys_at : 0);
-    return (uint16_t *)(side + part.means) + channel % TQ_BLOCK;
+    const tq_page_view page = tq_view_of(job->page, job->call->key_dim, job->call->value_dim);
+    const tq_side side = job->is_keys ? page.keys : page.values;
+    return (uint16_t *)tq_means_of(side, job->dim, channel / TQ_BLOCK) + channel % TQ_BLOCK;
 }
 
 /* Whether a row is what the page holds, but for the last bit of the type that it came in. */
@@ -72,7 +71,9 @@ static bool is_held(const side_job *job, int row) {
 
 /* A row's squared error is in proportion to this. */
 static double squared_distance(const side_job *job, int row, const float *means) {
-    const uint16_t *balance = job->is_keys ? job->page->balance : NULL;
+    const uint16_t *balance =
+        job->is_keys ? tq_view_of(job->page, job->call->key_dim, job->call->value_dim).balance
+                     : NULL;
     double sum = 0;
     for (int c = 0; c < job->dim; c++) {
         const double difference =

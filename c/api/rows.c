@@ -72,3 +72,22 @@ tq_status tq_import_mutable_rows(const tq_context *context, tq_mutable_rows *row
     }
     return TQ_OK;
 }
+
+tq_status tq_check_mask(const tq_context *context, const tq_mask *mask, tq_shape shape,
+                        tq_error *error) {
+    TQ_TRY(tq_check_range(mask->type, TQ_MASK_NONE, TQ_MASK_BF16, "mask.type", error));
+    if (mask->type == TQ_MASK_NONE) {
+        if (!mask->data) return TQ_OK;
+        return TQ_FAIL(error, TQ_ERROR_ARGUMENT, "mask.data is set, but mask.type is not");
+    }
+    const int64_t entry = mask->type == TQ_MASK_BOOL ? 1 : mask->type == TQ_MASK_F32 ? 4 : 2;
+    const tq_rows rows = {mask->data, mask->bytes, TQ_FORMAT_F32, mask->row_stride,
+                          mask->head_stride};
+    shape.dim *= entry;
+    TQ_TRY(tq_check_extent(&rows, shape, "mask", error));
+    if (!context->backend->is_gpu) return TQ_OK;
+    if ((mask->row_stride | mask->head_stride) % entry != 0) {
+        return TQ_FAIL(error, TQ_ERROR_ARGUMENT, "on a GPU, mask strides must be whole entries");
+    }
+    return tq_check_alignment(mask->data, entry, "on a GPU, mask.data", error);
+}

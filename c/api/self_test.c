@@ -44,7 +44,7 @@ typedef struct sample {
     float merged[HEADS][DIM];
 
     _Alignas(TQ_PAGE_ALIGNMENT) uint8_t tiles[SLOT_CAPACITY];
-    tq_tiled_page tiled_page;
+    tq_page tiled_page;
     float untiled[2][ROWS][DIM];
     float tiled_prefill[2][QUERIES][DIM];
     float tiled_decode[HEADS][DIM];
@@ -191,7 +191,7 @@ static tq_status run_attention(tq_context *context, sample *at, tq_error *error)
 }
 
 static tq_status tile_tokens(tq_context *context, sample *at, tq_error *error) {
-    const tq_tiled_page page = {at->tiles, NULL, TQ_FORMAT_TQ3, TQ_FORMAT_TQ4};
+    const tq_page page = {at->tiles, NULL, TQ_FORMAT_TQ3, TQ_FORMAT_TQ4};
     const tq_seal_tiled_args seal = {.size = sizeof seal,
                                      .kv_heads = 1,
                                      .key_dim = DIM,
@@ -296,7 +296,7 @@ static bool close_floats(const void *got_floats, const void *want_floats, size_t
 static bool same_page(const sample *got, const sample *want) {
     return got->page.key_format == want->page.key_format &&
            got->page.value_format == want->page.value_format &&
-           got->page.conditioned == want->page.conditioned &&
+           got->page.holds_balance == want->page.holds_balance &&
            got->page.logit_error == want->page.logit_error &&
            same_bytes(got->slot, want->slot, (size_t)tq_page_bytes(&want->page, DIM, DIM));
 }

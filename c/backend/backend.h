@@ -7,17 +7,13 @@
 #define TQ_BACKEND_BACKEND_H
 
 #include "format/balance.h"
-#include "format/faults.h"
 #include "format/guard.h"
-#include "format/paged.h"
-#include "format/pages.h"
 #include "format/rotation.h"
-#include "format/tiles.h"
-#include "format/visibility.h"
+#include "format/walk.h"
 #include "turboquant.h"
 
 /* A module must come from the same build of this header as the library. */
-#define TQ_BACKEND_VERSION 2
+#define TQ_BACKEND_VERSION 3
 #define TQ_MODULE_ENTRY "tq_module_backend" /* a tq_module_entry */
 
 /* Float rows to be stored in a float format. */
@@ -39,31 +35,12 @@ typedef struct tq_append_args {
     const float *previous_sums; /* what observe adds to; may be observe.query_sums itself */
 } tq_append_args;
 
-/* What a tq_paged_layer knows. */
-typedef struct tq_paged_plan {
-    int64_t kv_heads;
-    int64_t key_dim;
-    int64_t value_dim;
-    tq_format window_format;
-    uint32_t limit; /* as in tq_transfer, for keys and values */
-    tq_paged_rule rule;
-    float scale;
-    float softcap;
-    const tq_rotation *rotation;
-    const tq_paged_head *host_heads;
-    /* In back-end memory. */
-    const tq_paged_head *heads;
-    const uint16_t *balances;
-    const float *sink_logits; /* may be NULL */
-} tq_paged_plan;
-
 typedef enum tq_batch_operation {
     TQ_BATCH_APPEND,
     TQ_BATCH_SEAL,
-    TQ_BATCH_ATTEND
+    TQ_BATCH_ATTEND,
+    TQ_BATCH_DECODE
 } tq_batch_operation;
-
-struct tq_batch;
 
 /* `device` is what `open` made. `launch` is never NULL, and `attend` finds enough scratch in it.
  * Unless launch->fault is set on a GPU, an operation returns when its results are ready, and turns
@@ -107,34 +84,26 @@ typedef struct tq_backend {
 
     tq_status (*append)(void *device, const tq_append_args *args, const tq_launch *launch,
                         tq_error *error);
-    /* Head h goes to args->output + h * slot_bytes. */
-    tq_status (*seal)(void *device, const tq_seal_args *args, int64_t slot_bytes,
-                      const tq_launch *launch, tq_error *error);
 
-    /* `count` is filled in, and every page is valid. Unless `keeps_means`, it is a whole page. */
-    tq_status (*seal_tiled)(void *device, const tq_seal_tiled_args *args, bool keeps_means,
+    /* `count` is filled in, and every page is valid. Only with TQ_KEPT_MEANS is it part of a page.
+     */
+    tq_status (*seal_tiled)(void *device, const tq_seal_tiled_args *args, int means,
                             const tq_launch *launch, tq_error *error);
     tq_status (*decode_tiled)(void *device, const tq_decode_tiled_args *args,
                               const tq_launch *launch, tq_error *error);
 
-    /* The first reads only the counts of `args`. Appending gets no scratch. */
-    int64_t (*paged_scratch_bytes)(void *device, const tq_paged_plan *plan,
-                                   const tq_paged_args *args, const tq_launch *launch);
-    tq_status (*paged)(void *device, tq_batch_operation operation, const tq_paged_plan *plan,
-                       const tq_paged_args *args, const tq_launch *launch, tq_error *error);
+    /* How caches and the paged calls step. Only attending gets scratch. Its size rests on nothing
+     * in back-end memory. For a batch in pools it never falls as a count grows, so an engine can
+     * ask once, for its largest. */
+    int64_t (*batch_scratch_bytes)(void *device, const tq_batch *batch, const tq_launch *launch);
+    tq_status (*batch)(void *device, tq_batch_operation operation, const tq_batch *batch,
+                       const tq_launch *launch, tq_error *error);
 
     /* As tq_memory_import; NULL where a device pointer is all that a kernel needs. */
     tq_status (*import_buffer)(void *device, void *buffer, void **memory, tq_error *error);
 
-    /* Optional, for a GPU: the paged operations on a batch of gpu/batch.h, through which caches
-     * step together. The first reads nothing in back-end memory, and only attending gets scratch.
-     */
-    int64_t (*batch_scratch_bytes)(void *device, const struct tq_batch *batch);
-    tq_status (*batch)(void *device, tq_batch_operation operation, const struct tq_batch *batch,
-                       const tq_launch *launch, tq_error *error);
-
     /* Optional, for a GPU that has float64: enqueues what tq_energies_of_sums takes, for a page of
-     * float rows. `sums` is [heads][2][dim]. Otherwise a cache's guard fetches the rows. */
+     * float rows. `sums` is [heads][2][dim]. Otherwise the guard fetches the rows. */
     tq_status (*sum_keys)(void *device, const tq_rows *keys, int64_t heads, int64_t dim,
                           double *sums, void *stream, tq_error *error);
 
@@ -155,6 +124,16 @@ TQ_SHARED tq_rows tq_resolve_rows(tq_rows rows, int64_t count, int64_t dim) {
     if (rows.row_stride == 0) rows.row_stride = tq_bytes_per_row((int)rows.format, (int)dim);
     if (rows.head_stride == 0) rows.head_stride = count * rows.row_stride;
     return rows;
+}
+
+typedef struct tq_kv_rows {
+    tq_mutable_rows keys;
+    tq_mutable_rows values;
+} tq_kv_rows;
+
+static inline tq_rows tq_readable(tq_mutable_rows rows) {
+    const tq_rows same = {rows.data, rows.bytes, rows.format, rows.row_stride, rows.head_stride};
+    return same;
 }
 
 #endif

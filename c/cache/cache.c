@@ -3,12 +3,30 @@
 
 #include <string.h>
 
+#include "backend/describe.h"
+
 tq_status tq_import_cache_call(const tq_cache *cache, tq_launch *to, const tq_launch *from,
                                tq_error *error) {
     TQ_TRY(tq_check_pointer(cache, "cache", error));
     TQ_TRY(tq_import_launch(cache->context, to, from, error));
     if (to->phase == TQ_PHASE_ALL) return TQ_OK;
-    return TQ_FAIL(error, TQ_ERROR_ARGUMENT, "launch->phase is for stateless calls, not a cache's");
+    return TQ_FAIL(error, TQ_ERROR_ARGUMENT,
+                   "launch->phase is for stateless and paged calls, not a cache's");
+}
+
+void tq_describe_tokens(const tq_cache_options *options, const tq_cache_state *state,
+                        tq_sequence *sequence) {
+    const bool has_sinks = state->first_held < tq_min(options->sink_tokens, state->length);
+    if (has_sinks) {
+        const tq_kv_rows rows = tq_run_rows(options, state->list.runs[0], 0);
+        sequence->sink_keys = tq_describe_output(rows.keys);
+        sequence->sink_values = tq_describe_output(rows.values);
+        sequence->sinks.end = (int)tq_tokens_from(options, state, 0);
+    }
+    const int64_t first_page = tq_max(state->first_held, options->sink_tokens);
+    sequence->tiled = (tq_interval){(int)first_page, (int)tq_max(first_page, state->length)};
+    sequence->pages = tq_list_table(options, &state->list, has_sinks);
+    sequence->due.begin = sequence->due.end = (int)((state->window_start - first_page) / TQ_PAGE);
 }
 
 tq_status tq_check_fault(tq_context *context, const tq_launch *launch, tq_error *error) {

@@ -42,6 +42,10 @@ typedef struct tq_cache_size {
 /* What the cache would hold in this state. */
 tq_cache_size tq_size_of(const tq_cache *cache, const tq_cache_state *state);
 
+/* Tells a kernel where the tokens of a published state lie. No page is due. */
+void tq_describe_tokens(const tq_cache_options *options, const tq_cache_state *state,
+                        tq_sequence *sequence);
+
 /* Checks the cache and the launch of a public call. */
 tq_status tq_import_cache_call(const tq_cache *cache, tq_launch *to, const tq_launch *from,
                                tq_error *error);

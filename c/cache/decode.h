@@ -1,13 +1,12 @@
-/* Turning a sealed page back into floats, which only tq_cache_decode and a deep rollback do. */
+/* Turning a cache's tokens back into floats, for a caller or for a cut. */
 #ifndef TQ_CACHE_DECODE_H
 #define TQ_CACHE_DECODE_H
 
 #include "cache/cache.h"
 
-/* Leaves float32 rows in `staging`, which grows as needed, and points `rows` at them. With
- * `for_window`, a value that the cache would refuse becomes the largest that it takes. */
-tq_status tq_decode_page(const tq_cache *cache, const tq_run *page, bool for_window,
-                         const tq_launch *launch, tq_buffer *staging, tq_kv_rows *rows,
-                         tq_error *error);
+/* Decodes `count` tokens from the position `first` on. With `for_window`, a value that the cache
+ * would refuse becomes the largest that it takes. */
+tq_status tq_decode_tokens(const tq_cache *cache, int64_t first, int64_t count, tq_kv_rows rows,
+                           bool for_window, const tq_launch *launch, tq_error *error);
 
 #endif

@@ -54,7 +54,7 @@ tq_status tq_edit_end(tq_edit *edit, tq_status status) {
     } else {
         tq_buffer_release(context, &edit->scratch);
     }
-    tq_buffer_release(context, &edit->staging);
+    tq_buffer_release(context, &edit->sequences);
     return status;
 }
 
@@ -84,10 +84,10 @@ void tq_edit_move_window(tq_edit *edit, int64_t start) {
     tq_list_set_cut_page(edit->setup, &edit->next.list, NULL);
 }
 
-int64_t tq_edit_piece(const tq_edit *edit, int64_t position, int64_t count) {
+int64_t tq_edit_tokens_to_edge(const tq_edit *edit, int64_t position, int64_t count) {
     const tq_cache_options *options = edit->options;
-    const int64_t due =
-        tq_max(options->min_tokens, edit->next.window_start + TQ_PAGE_TOKENS + options->hot_window);
+    const int64_t page = (edit->next.window_start - options->sink_tokens) / TQ_PAGE;
+    const int64_t due = tq_due_length(tq_schedule_of(options), page);
     return tq_min(count, tq_min(due, tq_run_end(options, position)) - position);
 }
 

@@ -20,7 +20,7 @@ typedef struct tq_edit {
     tq_stream_order order; /* of the buffers that end with the edit */
     tq_buffer scratch;     /* attention's, if the cache's own is too small */
     bool keeps_scratch;
-    tq_buffer staging; /* for whatever else one part of the work needs */
+    tq_buffer sequences; /* a round's, in a GPU's memory */
 } tq_edit;
 
 /* Acquires nothing, so an edit that fails its checks need not be ended. */
@@ -42,8 +42,9 @@ tq_status tq_edit_find_scratch(tq_edit *edit, int64_t bytes, tq_launch *launch, 
 /* Starts the window at another page, and so lets go of a cut one. The edit owns its list. */
 void tq_edit_move_window(tq_edit *edit, int64_t start);
 
-/* How many of `count` tokens from `position` on fit before a run ends or a page is due. */
-int64_t tq_edit_piece(const tq_edit *edit, int64_t position, int64_t count);
+/* How many of `count` tokens from `position` on fit before an edge: where a run ends or a page is
+ * due. */
+int64_t tq_edit_tokens_to_edge(const tq_edit *edit, int64_t position, int64_t count);
 /* Runs the transfers in `work`, and learns from the queries of the tokens from `position` on. */
 tq_status tq_edit_take_in(tq_edit *edit, tq_append_args *work, int64_t position, tq_error *error);
 /* Seals the window's first page. With `only_allocates`, which needs a profile and no cut page, the

@@ -5,14 +5,12 @@
 #define LIST_GRANULE 16 /* runs; a long step resizes its list this seldom */
 #define POINTER_BYTES ((int64_t)sizeof(tq_run *))
 
-TQ_STATIC_ASSERT(sizeof(tq_page) <= sizeof(tq_tiled_page));
-
 static int64_t capacity_for(int64_t count) {
     return (count + LIST_GRANULE - 1) / LIST_GRANULE * LIST_GRANULE;
 }
 
 static int64_t slot_bytes(const tq_cache_options *options) {
-    return options->kv_heads * (int64_t)sizeof(tq_tiled_page);
+    return options->kv_heads * (int64_t)sizeof(tq_page);
 }
 
 int64_t tq_list_bytes(const tq_cache_options *options, int64_t count) {
@@ -85,19 +83,10 @@ void tq_list_keep(const tq_cache_setup *setup, tq_run_list *list, int64_t first,
     list->table_is_stale = true;
 }
 
-static void write_table(const tq_cache_setup *setup, tq_run_list *list, void *table) {
-    list->first_tiled = list->count;
-    while (list->first_tiled > 0 && list->runs[list->first_tiled - 1]->is_tiled)
-        list->first_tiled--;
-    const int64_t heads = setup->options.kv_heads;
+static void write_table(const tq_cache_setup *setup, const tq_run_list *list, tq_page *table) {
     for (int64_t index = 0; index < list->count; index++) {
-        const tq_run *run = list->runs[index];
-        for (int64_t head = 0; head < heads; head++) {
-            if (index < list->first_tiled) {
-                ((tq_page *)table)[index * heads + head] = tq_row_page_of(&run->heads[head]);
-            } else {
-                ((tq_tiled_page *)table)[index * heads + head] = tq_tiled_page_of(setup, run, head);
-            }
+        for (int64_t head = 0; head < setup->options.kv_heads; head++) {
+            *table++ = tq_page_of(setup, list->runs[index], head);
         }
     }
 }
@@ -107,7 +96,7 @@ static tq_status upload_table(const tq_cache_setup *setup, tq_run_list *list, vo
     const int64_t bytes = list->count * slot_bytes(&setup->options);
     void *table = NULL;
     TQ_TRY(tq_host_allocate(setup->context, bytes, &table, error));
-    write_table(setup, list, memset(table, 0, (size_t)bytes));
+    write_table(setup, list, table);
     const tq_status status =
         tq_buffer_upload(setup->context, &list->table, table, bytes, stream, error);
     tq_host_free(setup->context, table, bytes);
@@ -132,12 +121,8 @@ tq_status tq_list_publish(const tq_cache_setup *setup, tq_run_list *list, void *
     return TQ_OK;
 }
 
-const tq_page *tq_list_row_pages(const tq_cache_options *options, const tq_run_list *list,
-                                 int64_t index) {
-    return (const tq_page *)(const void *)list->table.data + index * options->kv_heads;
-}
-
-const tq_tiled_page *tq_list_tiled_table(const tq_cache_options *options, const tq_run_list *list,
-                                         int64_t index) {
-    return (const tq_tiled_page *)(const void *)list->table.data + index * options->kv_heads;
+const tq_kernel_page *tq_list_table(const tq_cache_options *options, const tq_run_list *list,
+                                    int64_t index) {
+    if (list->count == 0) return NULL;
+    return (const tq_kernel_page *)(const void *)list->table.data + index * options->kv_heads;
 }

@@ -12,10 +12,7 @@ typedef struct tq_run_list {
     /* The sealed page that a truncation cut, while its decoded rows are the window's first. */
     tq_run *cut_page;
 
-    /* A slot for each run. Row pages come first, as tq_page entries that follow each other; then
-     * each tiled page has tq_tiled_page entries in its own slot. */
-    tq_buffer table;
-    int64_t first_tiled; /* the index of the first run that is a tiled page */
+    tq_buffer table; /* a tq_page for each run and head */
     bool table_is_stale;
 } tq_run_list;
 
@@ -38,9 +35,7 @@ tq_status tq_list_publish(const tq_cache_setup *setup, tq_run_list *list, void *
 int64_t tq_list_bytes(const tq_cache_options *options, int64_t count);
 
 /* The entries of a published list's runs from `index` on, in back-end memory. */
-const tq_page *tq_list_row_pages(const tq_cache_options *options, const tq_run_list *list,
-                                 int64_t index);
-const tq_tiled_page *tq_list_tiled_table(const tq_cache_options *options, const tq_run_list *list,
-                                         int64_t index);
+const tq_kernel_page *tq_list_table(const tq_cache_options *options, const tq_run_list *list,
+                                    int64_t index);
 
 #endif

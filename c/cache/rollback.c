@@ -1,7 +1,6 @@
 /* Taking tokens back: committing part of a draft, and truncating. */
 #include "cache/decode.h"
 #include "cache/edit.h"
-#include "layer/values.h"
 
 /* Replaces the last run, a sealed page, by its first rows, decoded. The page is kept for its codes.
  */
@@ -11,15 +10,11 @@ static tq_status reopen_last_page(tq_edit *edit, int64_t tokens, tq_error *error
     tq_list_set_cut_page(edit->setup, list, tq_run_hold(page));
     edit->next.kept_rows = tokens;
 
-    tq_kv_rows decoded;
-    TQ_TRY(tq_decode_page(edit->cache, page, true, &edit->launch, &edit->staging, &decoded, error));
     tq_run *exact = NULL;
     TQ_TRY(tq_run_create_exact(edit->setup, TQ_PAGE_TOKENS, &exact, error));
     tq_list_replace(edit->setup, list, list->count - 1, exact);
-    const tq_append_args work =
-        tq_window_transfers(edit->options, tq_readable(decoded.keys), tq_readable(decoded.values),
-                            tq_run_rows(edit->options, exact, 0), tokens);
-    return edit->context->backend->append(edit->context->device, &work, &edit->launch, error);
+    return tq_decode_tokens(edit->cache, edit->next.window_start, tokens,
+                            tq_run_rows(edit->options, exact, 0), true, &edit->launch, error);
 }
 
 static tq_status cut(tq_edit *edit, int64_t length, tq_error *error) {
@@ -56,7 +51,7 @@ static tq_status finish(tq_edit *edit, tq_status status, tq_error *error) {
     return tq_edit_end(edit, status == TQ_OK ? tq_edit_publish(edit, error) : status);
 }
 
-/* Does for the drafted tokens, piece by piece, what their steps left undone. */
+/* Does for the drafted tokens, edge by edge, what their steps left undone. */
 static tq_status accept_drafts(tq_edit *edit, tq_error *error) {
     tq_cache_state *next = &edit->next;
     const int64_t head_bytes = tq_row_bytes(TQ_FORMAT_F32, edit->options->key_dim);
@@ -64,7 +59,7 @@ static tq_status accept_drafts(tq_edit *edit, tq_error *error) {
     const int64_t first = next->length - next->drafted;
     while (next->drafted > 0) {
         const int64_t position = next->length - next->drafted;
-        const int64_t count = tq_edit_piece(edit, position, next->drafted);
+        const int64_t count = tq_edit_tokens_to_edge(edit, position, next->drafted);
         if (next->draft_heads > 0) {
             const tq_rows queries = {next->draft_queries.data + (position - first) * token_bytes,
                                      count * token_bytes, TQ_FORMAT_F32, token_bytes, head_bytes};

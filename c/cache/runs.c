@@ -34,19 +34,11 @@ int64_t tq_run_header_bytes(const tq_cache_options *options) {
     return (int64_t)sizeof(tq_run) + options->kv_heads * (int64_t)sizeof(tq_stored_head);
 }
 
-int64_t tq_stored_page_bytes(const tq_cache_options *options, const tq_stored_head *head,
-                             bool is_tiled) {
-    if (is_tiled) {
-        return tq_tiled_page_bytes((tq_format)head->key_format, (tq_format)head->value_format,
-                                   options->key_dim, options->value_dim);
-    }
-    const tq_page page = tq_row_page_of(head);
-    return tq_page_bytes(&page, options->key_dim, options->value_dim);
-}
-
 int64_t tq_run_head_bytes(const tq_cache_options *options, const tq_run *run, int64_t head) {
     if (run->tokens != TQ_PAGE_TOKENS) return run->tokens * tq_exact_token_bytes(options);
-    return tq_stored_page_bytes(options, &run->heads[head], run->is_tiled);
+    const tq_stored_head *stored = &run->heads[head];
+    return tq_side_bytes(stored->key_format, (int)options->key_dim) +
+           tq_side_bytes(stored->value_format, (int)options->value_dim);
 }
 
 tq_status tq_run_describe(const tq_cache_setup *setup, int64_t tokens, tq_run **described,
@@ -57,7 +49,6 @@ tq_status tq_run_describe(const tq_cache_setup *setup, int64_t tokens, tq_run **
     tq_run *run = *described = header;
     atomic_init(&run->holders, 1);
     run->tokens = (int32_t)tokens;
-    run->is_tiled = tq_seals_tiled_pages(options);
     run->memory = (tq_buffer){0};
     const uint8_t format = (uint8_t)options->window_format;
     for (int64_t head = 0; head < options->kv_heads; head++) {
@@ -112,58 +103,23 @@ static const void *backend_balance(const tq_cache_setup *setup, const tq_balance
     return setup->balances.data + head * tq_balance_bytes(&setup->options);
 }
 
-tq_tiled_page tq_tiled_page_of(const tq_cache_setup *setup, const tq_run *run, int64_t head) {
+tq_page tq_page_of(const tq_cache_setup *setup, const tq_run *run, int64_t head) {
     const tq_stored_head *stored = &run->heads[head];
-    return (tq_tiled_page){.data = stored->data,
-                           .balance = backend_balance(setup, stored->balance, head),
-                           .key_format = stored->key_format,
-                           .value_format = stored->value_format};
-}
-
-tq_page tq_row_page_of(const tq_stored_head *head) {
-    return (tq_page){head->data,         head->logit_error, head->key_format,
-                     head->value_format, head->conditioned, 0};
-}
-
-static int64_t tiled_pages_bytes(const tq_cache_setup *setup) {
-    return setup->options.kv_heads * (int64_t)sizeof(tq_tiled_page);
-}
-
-tq_status tq_list_tiled_pages(const tq_cache_setup *setup, const tq_run *run, tq_tiled_page **pages,
-                              tq_error *error) {
-    void *memory = NULL;
-    TQ_TRY(tq_host_allocate(setup->context, tiled_pages_bytes(setup), &memory, error));
-    *pages = memory;
-    for (int64_t head = 0; head < setup->options.kv_heads; head++) {
-        (*pages)[head] = tq_tiled_page_of(setup, run, head);
-    }
-    return TQ_OK;
-}
-
-void tq_free_tiled_pages(const tq_cache_setup *setup, tq_tiled_page *pages) {
-    tq_host_free(setup->context, pages, tiled_pages_bytes(setup));
-}
-
-tq_kv_rows tq_rows_in(const tq_cache_options *options, tq_buffer memory, tq_format format,
-                      int64_t tokens) {
-    const int64_t key_bytes = tq_row_bytes(format, options->key_dim);
-    const int64_t value_bytes = tq_row_bytes(format, options->value_dim);
-    const int64_t head_bytes = tokens * (key_bytes + value_bytes);
-    const int64_t keys_at = tokens * value_bytes;
-    return (tq_kv_rows){
-        .keys = {memory.data + keys_at, memory.bytes - keys_at, format, key_bytes, head_bytes},
-        .values = {memory.data, memory.bytes, format, value_bytes, head_bytes},
-    };
-}
-
-static void skip_rows(tq_mutable_rows *rows, int64_t count) {
-    rows->data = (char *)rows->data + count * rows->row_stride;
-    rows->bytes -= count * rows->row_stride;
+    return (tq_page){.data = stored->data,
+                     .balance = backend_balance(setup, stored->balance, head),
+                     .key_format = stored->key_format,
+                     .value_format = stored->value_format};
 }
 
 tq_kv_rows tq_run_rows(const tq_cache_options *options, const tq_run *run, int64_t first) {
-    tq_kv_rows rows = tq_rows_in(options, run->memory, options->window_format, run->tokens);
-    skip_rows(&rows.keys, first);
-    skip_rows(&rows.values, first);
-    return rows;
+    const tq_format format = options->window_format;
+    const int64_t key_bytes = tq_row_bytes(format, options->key_dim);
+    const int64_t value_bytes = tq_row_bytes(format, options->value_dim);
+    const int64_t head_bytes = run->tokens * (key_bytes + value_bytes);
+    const int64_t keys_at = run->tokens * value_bytes + first * key_bytes;
+    const int64_t values_at = first * value_bytes;
+    const tq_buffer memory = run->memory;
+    return (tq_kv_rows){
+        {memory.data + keys_at, memory.bytes - keys_at, format, key_bytes, head_bytes},
+        {memory.data + values_at, memory.bytes - values_at, format, value_bytes, head_bytes}};
 }

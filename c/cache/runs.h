@@ -5,7 +5,7 @@
 
 #include "layer/setup.h"
 
-/* Shared by consecutive tiled pages of one head, in a cache that has no profile. */
+/* Shared by consecutive pages of one head, in a cache that has no profile. */
 typedef struct tq_balance {
     atomic_llong holders;
     tq_buffer device_copy; /* on a GPU alone */
@@ -24,23 +24,16 @@ typedef struct tq_stored_head {
     float logit_error;   /* as the guard predicted it */
     uint8_t key_format;
     uint8_t value_format;
-    bool conditioned; /* of a row page */
-    bool guessed;     /* the guard had seen too few queries */
+    bool guessed; /* the guard had seen too few queries */
 } tq_stored_head;
 
-/* The heads follow each other in `memory`. Exact pages are the same in either layout. */
+/* The heads follow each other in `memory`. */
 typedef struct tq_run {
     atomic_llong holders;
     int32_t tokens; /* that it has room for */
-    bool is_tiled;
     tq_buffer memory;
     tq_stored_head heads[];
 } tq_run;
-
-typedef struct tq_kv_rows {
-    tq_mutable_rows keys;
-    tq_mutable_rows values;
-} tq_kv_rows;
 
 /* A run is made in two steps, between which its heads' formats may change from the window's. */
 tq_status tq_run_describe(const tq_cache_setup *setup, int64_t tokens, tq_run **described,
@@ -55,26 +48,12 @@ void tq_run_release(const tq_cache_setup *setup, tq_run *run);
 
 int64_t tq_run_holders(const tq_run *run);
 int64_t tq_run_header_bytes(const tq_cache_options *options);
-int64_t tq_stored_page_bytes(const tq_cache_options *options, const tq_stored_head *head,
-                             bool is_tiled);
 int64_t tq_run_head_bytes(const tq_cache_options *options, const tq_run *run, int64_t head);
 
 /* A head of a page, as the public calls take it. */
-tq_tiled_page tq_tiled_page_of(const tq_cache_setup *setup, const tq_run *run, int64_t head);
-tq_page tq_row_page_of(const tq_stored_head *head);
-/* All heads of a tiled page, in ordinary memory that tq_free_tiled_pages gives back. */
-tq_status tq_list_tiled_pages(const tq_cache_setup *setup, const tq_run *run, tq_tiled_page **pages,
-                              tq_error *error);
-void tq_free_tiled_pages(const tq_cache_setup *setup, tq_tiled_page *pages);
+tq_page tq_page_of(const tq_cache_setup *setup, const tq_run *run, int64_t head);
 
 /* The rows of an exact run from `first` on. */
 tq_kv_rows tq_run_rows(const tq_cache_options *options, const tq_run *run, int64_t first);
-/* The rows of `tokens` tokens a head that lie in `memory` as they would in a run. */
-tq_kv_rows tq_rows_in(const tq_cache_options *options, tq_buffer memory, tq_format format,
-                      int64_t tokens);
-
-static inline tq_rows tq_readable(tq_mutable_rows rows) {
-    return (tq_rows){rows.data, rows.bytes, rows.format, rows.row_stride, rows.head_stride};
-}
 
 #endif

@@ -5,10 +5,9 @@
 
 #include "cache/edit.h"
 
-/* Each fills in `page`, which has only been described, from the rows of `exact`. */
-tq_status tq_seal_as_tiles(tq_edit *edit, const tq_run *exact, tq_run *page, tq_error *error);
-tq_status tq_seal_as_rows(tq_edit *edit, const tq_run *exact, tq_run *page, tq_error *error);
-/* The first half of tq_seal_as_tiles for a page that was not cut: its formats and its memory. */
-tq_status tq_allocate_tiles(tq_edit *edit, const tq_run *exact, tq_run *page, tq_error *error);
+/* Fills in `page`, which has only been described, from the rows of `exact`. */
+tq_status tq_seal_run(tq_edit *edit, const tq_run *exact, tq_run *page, tq_error *error);
+/* The first half of that, for a page that was not cut: its formats and its memory. */
+tq_status tq_allocate_sealed_run(tq_edit *edit, const tq_run *exact, tq_run *page, tq_error *error);
 
 #endif

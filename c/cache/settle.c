@@ -19,11 +19,8 @@ tq_status tq_edit_seal_oldest(tq_edit *edit, bool only_allocates, tq_error *erro
     const int64_t index = tq_list_index(edit->options, next, next->window_start);
     tq_run *page = NULL;
     TQ_TRY(tq_run_describe(edit->setup, TQ_PAGE_TOKENS, &page, error));
-    if (next->list.cut_page) page->is_tiled = next->list.cut_page->is_tiled;
-    const tq_status status =
-        (only_allocates   ? tq_allocate_tiles
-         : page->is_tiled ? tq_seal_as_tiles
-                          : tq_seal_as_rows)(edit, next->list.runs[index], page, error);
+    const tq_status status = (only_allocates ? tq_allocate_sealed_run : tq_seal_run)(
+        edit, next->list.runs[index], page, error);
     if (status != TQ_OK) {
         tq_run_release(edit->setup, page);
         return status;

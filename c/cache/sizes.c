@@ -1,4 +1,6 @@
 /* The bytes that a cache holds, and that one would hold. */
+#include <stdlib.h>
+
 #include "cache/cache.h"
 #include "layer/choices.h"
 
@@ -48,39 +50,48 @@ tq_cache_size tq_size_of(const tq_cache *cache, const tq_cache_state *state) {
     return size;
 }
 
-/* Only forks share runs, and they hold them at the same positions. */
-static bool holds(const tq_cache *cache, const tq_run *run, int64_t start) {
-    const tq_cache_state *state = &cache->state;
-    return run == state->list.cut_page ||
-           (start >= state->first_held && run == tq_run_at(&cache->setup->options, state, start));
+/* A setup or a run, as one of the caches of a batch counts it. */
+typedef struct holding {
+    uintptr_t address;
+    int64_t cache;
+    int64_t bytes;
+} holding;
+
+static int by_address(const void *left, const void *right) {
+    const holding *a = left;
+    const holding *b = right;
+    if (a->address != b->address) return a->address < b->address ? -1 : 1;
+    return (a->cache > b->cache) - (a->cache < b->cache);
 }
 
-/* The bytes of a run of caches[index], if an earlier cache holds it too. */
-static int64_t repeated_run_bytes(tq_cache *const *caches, int64_t index, const tq_run *run,
-                                  int64_t start) {
-    const tq_cache *cache = caches[index];
+static holding *list_holdings(const tq_cache *cache, int64_t index, holding *next) {
     const tq_cache_options *options = &cache->setup->options;
-    for (int64_t other = 0; other < index; other++) {
-        if (caches[other]->setup != cache->setup || !holds(caches[other], run, start)) continue;
-        return tq_run_header_bytes(options) +
-               run_bytes(options, run, tq_run_before(options, &cache->state, start));
+    const tq_cache_state *state = &cache->state;
+    const tq_run_list *list = &state->list;
+    const int64_t header = tq_run_header_bytes(options);
+    *next++ = (holding){(uintptr_t)cache->setup, index, tq_setup_bytes(options)};
+    for (int64_t i = 0; i < list->count; i++) {
+        const int64_t bytes = run_bytes(options, list->runs[i], i > 0 ? list->runs[i - 1] : NULL);
+        *next++ = (holding){(uintptr_t)list->runs[i], index, header + bytes};
     }
-    return 0;
+    if (list->cut_page) {
+        const tq_run *previous = tq_run_before(options, state, state->window_start);
+        const int64_t bytes = run_bytes(options, list->cut_page, previous);
+        *next++ = (holding){(uintptr_t)list->cut_page, index, header + bytes};
+    }
+    return next;
 }
 
-static int64_t repeated_bytes(tq_cache *const *caches, int64_t index) {
-    const tq_cache_options *options = &caches[index]->setup->options;
-    const tq_cache_state *state = &caches[index]->state;
-    int64_t first = 0;
-    while (caches[first]->setup != caches[index]->setup) first++;
-    if (first == index) return 0;
-    int64_t bytes = tq_setup_bytes(options);
-    for (int64_t start = state->first_held; start < state->length;
-         start = tq_run_end(options, start)) {
-        bytes += repeated_run_bytes(caches, index, tq_run_at(options, state, start), start);
+/* What the caches count that an earlier one has counted too. */
+static int64_t repeated_bytes(tq_cache *const *caches, int64_t count, holding *all) {
+    holding *end = all;
+    for (int64_t index = 0; index < count; index++) end = list_holdings(caches[index], index, end);
+    qsort(all, (size_t)(end - all), sizeof *all, by_address);
+    int64_t bytes = 0;
+    for (const holding *own = all + 1; own < end; own++) {
+        if (own->address == own[-1].address) bytes += own->bytes;
     }
-    const tq_run *cut = state->list.cut_page;
-    return bytes + (cut ? repeated_run_bytes(caches, index, cut, state->window_start) : 0);
+    return bytes;
 }
 
 tq_status tq_cache_batch_bytes(tq_cache *const *caches, int64_t count, int64_t *bytes,
@@ -88,13 +99,18 @@ tq_status tq_cache_batch_bytes(tq_cache *const *caches, int64_t count, int64_t *
     TQ_TRY(tq_check_pointer(bytes, "bytes", error));
     TQ_TRY(tq_check_range(count, 0, INT32_MAX, "count", error));
     if (count > 0) TQ_TRY(tq_check_pointer((const void *)caches, "caches", error));
-    int64_t total = 0;
+    int64_t room = 0;
+    *bytes = 0;
     for (int64_t index = 0; index < count; index++) {
         TQ_TRY(tq_check_pointer(caches[index], "cache", error));
-        total +=
-            tq_size_of(caches[index], &caches[index]->state).bytes - repeated_bytes(caches, index);
+        *bytes += tq_size_of(caches[index], &caches[index]->state).bytes;
+        room += (caches[index]->state.list.count + 2) * (int64_t)sizeof(holding);
     }
-    *bytes = total;
+    if (count < 2) return TQ_OK;
+    void *all = NULL;
+    TQ_TRY(tq_host_allocate(caches[0]->context, room, &all, error));
+    *bytes -= repeated_bytes(caches, count, all);
+    tq_host_free(caches[0]->context, all, room);
     return TQ_OK;
 }
 
@@ -110,17 +126,16 @@ typedef struct page_costs {
 } page_costs;
 
 static page_costs cost_pages(const tq_cache_options *options) {
-    const bool is_tiled = tq_seals_tiled_pages(options);
     page_costs costs = {0};
     for (int64_t head = 0; head < options->kv_heads; head++) {
-        tq_stored_head choices[TQ_FORMATS];
-        const int count = tq_list_choices(options, head, is_tiled, choices);
+        tq_page choices[TQ_FORMATS];
+        const int count = tq_list_choices(options, head, choices);
         bounds own = {INT64_MAX, 0};
         bool is_always_balanced = true;
         for (int i = 0; i < count; i++) {
             const bool is_balanced =
-                is_tiled && !options->profile && tq_is_quantized(choices[i].key_format);
-            const int64_t bytes = tq_stored_page_bytes(options, &choices[i], is_tiled);
+                tq_is_guarded(options) && tq_is_quantized(choices[i].key_format);
+            const int64_t bytes = tq_page_bytes(&choices[i], options->key_dim, options->value_dim);
             own.least = tq_min(own.least, bytes);
             own.most = tq_max(own.most, bytes + (is_balanced ? balance_bytes(options) : 0));
             if (bytes == own.least) is_always_balanced = is_balanced;

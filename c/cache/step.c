@@ -1,6 +1,5 @@
 #include "cache/step.h"
 
-#include "cache/rounds.h"
 #include "layer/values.h"
 
 #define DECODE_TOKENS 16 /* a GPU keeps the scratch of a call this short for the next one */
@@ -52,11 +51,7 @@ static tq_status import_tokens(tq_step *step, tq_error *error) {
 static tq_status import_output(tq_step *step, tq_error *error) {
     const tq_cache_options *options = step->edit.options;
     tq_step_args *args = &step->args;
-    if (options->sink_logit_count > 0 && options->sink_logit_count != args->query_heads) {
-        return TQ_FAIL(error, TQ_ERROR_ARGUMENT,
-                       "there are %lld query heads, but the cache has %lld sink_logits",
-                       (long long)args->query_heads, (long long)options->sink_logit_count);
-    }
+    TQ_TRY(tq_check_sink_heads(options, args->query_heads, "cache", error));
     const tq_shape shape = {args->query_heads, args->count, options->value_dim};
     return tq_import_mutable_rows(step->edit.context, &args->output, shape, TQ_NEED_FLOAT, "output",
                                   error);
@@ -128,8 +123,8 @@ static tq_status make_room(tq_edit *edit, tq_error *error) {
     return tq_list_push(edit->setup, &edit->next.list, run, error);
 }
 
-/* A commit has to learn from the accepted tokens' queries, so a draft keeps them. Its first piece
- * makes room for all. */
+/* A commit has to learn from the accepted tokens' queries, so a draft keeps them. Its first tokens
+ * make room for all. */
 static tq_status keep_draft_queries(tq_step *step, int64_t count, tq_error *error) {
     tq_edit *edit = &step->edit;
     const tq_step_args *args = &step->args;
@@ -189,107 +184,14 @@ tq_status tq_step_store(tq_step *step, int64_t count, tq_error *error) {
     return TQ_OK;
 }
 
-/* ---- Attending ----------------------------------------------------------------------------- */
+/* ---- Progress ------------------------------------------------------------------------------ */
 
-/* The sink tokens and any row pages are segments. The tiled pages, sealed or exact, follow them. */
-static void point_at_tokens(const tq_edit *edit, tq_segment segments[2], tq_attention_args *args) {
-    const tq_cache_options *options = edit->options;
-    const tq_cache_state *state = &edit->next;
-    const tq_run_list *list = &state->list;
-    int64_t index = 0;
-    int64_t position = state->first_held;
-    args->segments = segments;
-    if (position < tq_min(options->sink_tokens, state->length)) {
-        const tq_kv_rows rows = tq_run_rows(options, list->runs[index++], 0);
-        position = tq_tokens_from(options, state, 0);
-        segments[args->segment_count++] = (tq_segment){
-            .count = position, .keys = tq_readable(rows.keys), .values = tq_readable(rows.values)};
-    }
-    if (index < list->first_tiled) {
-        const int64_t count =
-            tq_min((list->first_tiled - index) * TQ_PAGE_TOKENS, state->length - position);
-        segments[args->segment_count++] = (tq_segment){
-            .position = position, .count = count, .pages = tq_list_row_pages(options, list, index)};
-        position += count;
-        index = list->first_tiled;
-    }
-    if (position < state->length) {
-        args->tiled = (tq_tiled_segment){position, state->length - position,
-                                         tq_list_tiled_table(options, list, index)};
-    }
-}
-
-static tq_status run_attention(tq_edit *edit, const tq_attention_args *args, tq_error *error) {
-    tq_context *context = edit->context;
-    const int64_t bytes =
-        context->backend->attention_scratch_bytes(context->device, args, &edit->launch);
-    tq_launch launch;
-    TQ_TRY(tq_edit_find_scratch(edit, bytes, &launch, error));
-    return tq_attend(context, args, &launch, error);
-}
-
-/* A piece's lse rows are shorter than the call's, so they go through the staging buffer. */
-static tq_status run_with_staged_lse(tq_step *step, tq_attention_args *args, tq_error *error) {
-    tq_edit *edit = &step->edit;
-    const int64_t bytes = args->query_count * (int64_t)sizeof(float);
-    TQ_TRY(tq_buffer_reserve(edit->context, &edit->staging, args->query_heads * bytes, error));
-    args->lse = (float *)(void *)edit->staging.data;
-    TQ_TRY(run_attention(edit, args, error));
-    for (int64_t head = 0; head < args->query_heads; head++) {
-        TQ_TRY(tq_edit_copy(edit, step->args.lse + head * step->args.count + step->done,
-                            edit->staging.data + head * bytes, bytes, error));
-    }
-    return TQ_OK;
-}
-
-static tq_status attend(tq_step *step, int64_t position, int64_t count, tq_error *error) {
-    tq_edit *edit = &step->edit;
-    const tq_cache_setup *setup = edit->setup;
-    TQ_TRY(tq_edit_publish(edit, error));
-    tq_segment segments[2];
-    tq_attention_args args = {
-        .size = sizeof args,
-        .query_heads = step->args.query_heads,
-        .kv_heads = setup->options.kv_heads,
-        .query_count = count,
-        .key_dim = setup->options.key_dim,
-        .value_dim = setup->options.value_dim,
-        .queries = rows_from(step->args.queries, step->done),
-        .query_position = position,
-        .key_rotation = setup->rotation,
-        .value_rotation = setup->rotation,
-        .output = step->args.output,
-        .lse = step->args.lse,
-        .scale = setup->scale,
-        .softcap = setup->options.softcap,
-        .causal = true,
-        .sliding_window = setup->options.sliding_window,
-        .sink_logits = (const float *)(const void *)setup->sink_logits.data,
-    };
-    point_at_tokens(edit, segments, &args);
-    args.output.data = (char *)args.output.data + step->done * args.output.row_stride;
-    if (args.lse && count < step->args.count) return run_with_staged_lse(step, &args, error);
-    return run_attention(edit, &args, error);
-}
-
-/* ---- Steps --------------------------------------------------------------------------------- */
-
-int64_t tq_step_next_piece(const tq_step *step) {
+int64_t tq_step_tokens_to_edge(const tq_step *step) {
     const tq_edit *edit = &step->edit;
     const int64_t left = tq_min(step->args.count - step->done, TQ_PAGE_TOKENS);
-    if (step->kind == TQ_STEP_ATTEND) return left;
     const int64_t position = edit->next.length;
-    if (!step->args.draft) return tq_edit_piece(edit, position, left);
+    if (!step->args.draft) return tq_edit_tokens_to_edge(edit, position, left);
     return tq_min(left, tq_run_end(edit->options, position) - position);
-}
-
-static tq_status take_piece(tq_step *step, int64_t count, tq_error *error) {
-    const int64_t length = step->edit.next.length;
-    if (step->kind == TQ_STEP_ATTEND) {
-        return attend(step, length - step->args.count + step->done, count, error);
-    }
-    TQ_TRY(tq_step_store(step, count, error));
-    return step->kind == TQ_STEP_WHOLE ? attend(step, length, count, error) : TQ_OK;
 }
 
 bool tq_step_explain(const tq_step *step, int64_t first, int64_t count, tq_error *error) {
@@ -305,47 +207,10 @@ tq_status tq_step_settle(tq_step *step, tq_error *error) {
     return tq_step_is_done(step) ? tq_edit_publish(&step->edit, error) : TQ_OK;
 }
 
-tq_status tq_step_advance(tq_step *step, tq_error *error) {
-    if (tq_takes_rounds(step)) return tq_take_round(&step, 1, &(int32_t){0}, error);
-    const int64_t count = tq_step_next_piece(step);
-    const tq_status status = take_piece(step, count, error);
-    if (status == TQ_ERROR_VALUE) tq_step_explain(step, step->done, count, error);
-    TQ_TRY(status);
-    step->done += count;
-    return tq_step_settle(step, error);
-}
-
 tq_status tq_step_poll(const tq_step *step, tq_error *error) {
     const tq_step_args *args = &step->args;
     if (step->done == 0 || !args->should_stop || !args->should_stop(args->user)) return TQ_OK;
     return TQ_FAIL(error, TQ_ERROR_INTERRUPTED,
                    "stopped after %lld of %lld tokens; the cache is as it was",
                    (long long)step->done, (long long)args->count);
-}
-
-static tq_status run_step(tq_cache *cache, tq_step_kind kind, const tq_step_args *args,
-                          const tq_launch *launch, tq_error *error) {
-    tq_step step;
-    TQ_TRY(tq_step_begin(&step, cache, kind, args, launch, error));
-    tq_status status = TQ_OK;
-    while (status == TQ_OK && !tq_step_is_done(&step)) {
-        status = tq_step_poll(&step, error);
-        if (status == TQ_OK) status = tq_step_advance(&step, error);
-    }
-    return tq_edit_end(&step.edit, status);
-}
-
-tq_status tq_cache_step(tq_cache *cache, const tq_step_args *args, const tq_launch *launch,
-                        tq_error *error) {
-    return run_step(cache, TQ_STEP_WHOLE, args, launch, error);
-}
-
-tq_status tq_cache_append(tq_cache *cache, const tq_step_args *args, const tq_launch *launch,
-                          tq_error *error) {
-    return run_step(cache, TQ_STEP_STORE, args, launch, error);
-}
-
-tq_status tq_cache_attend(tq_cache *cache, const tq_step_args *args, const tq_launch *launch,
-                          tq_error *error) {
-    return run_step(cache, TQ_STEP_ATTEND, args, launch, error);
 }

@@ -1,8 +1,8 @@
 target_sources(turboquant_objects PRIVATE
-  append.c backend.c blocks.c codec.c conditioning.c decode_tiled.c dot.c instruction_sets.c merge.c
-  paged.c planes.c seal.c seal_tiled.c sides.c tile_codes.c
-  attention/keys.c attention/masks.c attention/plan.c attention/stretches.c attention/tiles.c
-  attention/values.c attention/walk.c
+  append.c backend.c batch.c blocks.c codec.c decode.c dot.c instruction_sets.c merge.c planes.c
+  seal.c tile_codes.c
+  attention/keys.c attention/masks.c attention/plan.c attention/stretches.c attention/tasks.c
+  attention/tiles.c attention/values.c attention/walk.c
   scalar/attention.c scalar/codec.c scalar/tiles.c)
 
 # Compiles some of vector/ for one instruction set. No other file gets its flags.

@@ -1,18 +1,15 @@
 /* Taking tokens into a cache: storing their rows, and observing their queries. */
-#include "cpu/operations.h"
+#include "cpu/sides.h"
 
-static int transfer_row(const tq_kernels *kernels, const tq_transfer *transfer, const uint8_t *from,
-                        uint8_t *to) {
-    const int from_format = (int)transfer->from.format;
-    const int to_format = (int)transfer->to.format;
-    for (int first = 0; first < transfer->dim; first += TQ_BLOCK) {
-        const int width = (int)tq_min(TQ_BLOCK, transfer->dim - first);
+uint32_t tq_store_row(const tq_kernels *kernels, int from_format, const uint8_t *from,
+                      int to_format, uint8_t *to, int dim, uint32_t limit) {
+    for (int first = 0; first < dim; first += TQ_BLOCK) {
+        const int width = tq_min(TQ_BLOCK, dim - first);
         _Alignas(64) float values[TQ_BLOCK];
         kernels->load_floats(from_format, from + tq_bytes_per_row(from_format, first), width,
                              values);
         const uint32_t largest = kernels->largest_magnitude(values, width);
-        if (largest >= TQ_INFINITY_BITS) return transfer->fault;
-        if (largest >= transfer->limit) return transfer->too_big;
+        if (largest >= limit) return largest;
         kernels->store_floats(to_format, values, width, to + tq_bytes_per_row(to_format, first));
     }
     return 0;
@@ -24,16 +21,20 @@ static tq_fault transfer_rows(const tq_kernels *kernels, const tq_transfer *tran
     const tq_range rows = tq_share_of(share, transfer->count);
     for (int64_t head = 0; head < transfer->heads; head++) {
         for (int64_t row = rows.begin; row < rows.end; row++) {
-            const int kind = transfer_row(kernels, transfer, tq_row_at(&transfer->from, head, row),
-                                          tq_mutable_row_at(&transfer->to, head, row));
-            if (kind) return tq_make_fault(kind, head, row);
+            const uint32_t refused = tq_store_row(
+                kernels, (int)transfer->from.format, tq_row_at(&transfer->from, head, row),
+                (int)transfer->to.format, tq_mutable_row_at(&transfer->to, head, row),
+                (int)transfer->dim, transfer->limit);
+            if (!refused) continue;
+            return tq_make_fault(refused < TQ_INFINITY_BITS ? transfer->too_big : transfer->fault,
+                                 head, row);
         }
     }
     return 0;
 }
 
 /* Adds to up to a block of one KV head's sums, from channel `first` on. */
-static tq_fault observe_piece(const tq_kernels *kernels, const tq_observe_args *args,
+static tq_fault observe_block(const tq_kernels *kernels, const tq_observe_args *args,
                               int64_t kv_head, int first, float *sums) {
     const int width = (int)tq_min(TQ_BLOCK, args->key_dim - first);
     const int format = (int)args->queries.format;
@@ -66,7 +67,7 @@ static tq_fault observe(const tq_kernels *kernels, const tq_append_args *args, t
         memmove(sums, args->previous_sums + head * call->key_dim,
                 (size_t)call->key_dim * sizeof *sums);
         for (int first = 0; first < call->key_dim; first += TQ_BLOCK) {
-            const tq_fault fault = observe_piece(kernels, call, head, first, sums + first);
+            const tq_fault fault = observe_block(kernels, call, head, first, sums + first);
             if (fault) return fault;
         }
     }

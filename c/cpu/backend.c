@@ -3,14 +3,12 @@
 
 #include "backend/allocate.h"
 #include "cpu/attention/plan.h"
-#include "cpu/paged.h"
 #include "platform/float_mode.h"
 
 /* Work is estimated in nanoseconds. Waking a thread pays only if it gets this much. */
 #define WORK_PER_THREAD 4e4
 #define CODEC_WORK 1.0    /* for a value */
 #define PRODUCT_WORK 0.02 /* for a multiplication */
-#define UNPACKING_ROWS 2  /* unpacking a block costs as much as serving so many queries */
 
 typedef struct cpu {
     tq_kernels kernels;
@@ -25,7 +23,7 @@ typedef struct job {
     tq_operation *operation;
     const void *args;
     int shares;
-    _Atomic tq_fault fault; /* the least, so that it does not depend on timing */
+    _Atomic tq_fault fault;
 } job;
 
 static void run_share(void *argument, int32_t index) {
@@ -34,11 +32,7 @@ static void run_share(void *argument, int32_t index) {
     const tq_fault fault =
         work->operation(work->kernels, work->args, (tq_share){index, work->shares});
     tq_leave_float_mode(mode);
-    if (!fault) return;
-    tq_fault least = 0;
-    while (!atomic_compare_exchange_weak(&work->fault, &least, fault) &&
-           (!least || fault < least)) {
-    }
+    tq_record_fault(&work->fault, fault);
 }
 
 static int most_threads(const cpu *self, const tq_launch *launch) {
@@ -87,7 +81,7 @@ static tq_status dequantize(void *device, const tq_codec_args *args, const tq_la
 static tq_status dot(void *device, const tq_dot_args *args, const tq_launch *launch,
                      tq_error *error) {
     const double work = PRODUCT_WORK * (double)(args->key_count * args->dim) *
-                        (double)(args->query_count + UNPACKING_ROWS);
+                        (double)(args->query_count + TQ_UNPACKING_ROWS);
     return run(device, launch, work, tq_cpu_dot, args, error);
 }
 
@@ -104,16 +98,9 @@ static tq_status append(void *device, const tq_append_args *args, const tq_launc
     return run(device, launch, work, tq_cpu_append, args, error);
 }
 
-static tq_status seal(void *device, const tq_seal_args *args, int64_t slot_bytes,
-                      const tq_launch *launch, tq_error *error) {
-    const tq_seal_job pages = {args, slot_bytes};
-    const int64_t values = args->kv_heads * TQ_PAGE * (args->key_dim + args->value_dim);
-    return run(device, launch, 2 * CODEC_WORK * (double)values, tq_cpu_seal, &pages, error);
-}
-
-static tq_status seal_tiled(void *device, const tq_seal_tiled_args *args, bool keeps_means,
+static tq_status seal_tiled(void *device, const tq_seal_tiled_args *args, int means,
                             const tq_launch *launch, tq_error *error) {
-    const tq_seal_tiled_job rows = {args, keeps_means};
+    const tq_seal_tiled_job rows = {args, means};
     const int64_t values = args->kv_heads * args->count * (args->key_dim + args->value_dim);
     return run(device, launch, 2 * CODEC_WORK * (double)values, tq_cpu_seal_tiled, &rows, error);
 }
@@ -124,43 +111,73 @@ static tq_status decode_tiled(void *device, const tq_decode_tiled_args *args,
     return run(device, launch, CODEC_WORK * (double)values, tq_cpu_decode_tiled, args, error);
 }
 
-static int64_t attention_scratch_bytes(void *device, const tq_attention_args *args,
-                                       const tq_launch *launch) {
-    return tq_cpu_attention_scratch(args, most_threads(device, launch));
+static int64_t batch_scratch_bytes(void *device, const tq_batch *batch, const tq_launch *launch) {
+    return tq_cpu_attention_scratch(batch, most_threads(device, launch));
 }
 
-static double attention_work(const tq_attention_args *args) {
-    int64_t tokens = args->tiled.count;
-    for (int64_t i = 0; i < args->segment_count; i++) tokens += args->segments[i].count;
-    if (args->sliding_window) tokens = tq_min(tokens, args->sliding_window);
-    const int64_t rows = args->query_heads * args->query_count + UNPACKING_ROWS * args->kv_heads;
-    return PRODUCT_WORK * (double)tokens * (double)rows * (double)(args->key_dim + args->value_dim);
+static int64_t attention_scratch_bytes(void *device, const tq_attention_args *args,
+                                       const tq_launch *launch) {
+    tq_batch shape;
+    tq_describe_attention_shape(args, &shape);
+    return batch_scratch_bytes(device, &shape, launch);
+}
+
+static tq_status run_attention(const cpu *self, tq_attention_plan plan, const tq_launch *launch,
+                               tq_error *error) {
+    const tq_batch *batch = plan.batch;
+    if ((int64_t)batch->tokens * batch->group > TQ_MOST_BATCH_ROWS) {
+        return TQ_FAIL(error, TQ_ERROR_UNSUPPORTED, "the call has too many queries; split it");
+    }
+    tq_weigh_attention(&plan);
+    const double products =
+        (double)plan.work * TQ_PAGE * batch->kv_heads * (batch->key_dim + batch->value_dim);
+    tq_plan_attention(&plan, threads_for(self, launch, PRODUCT_WORK * products), launch->scratch);
+    if (launch->phase != TQ_PHASE_ALL) {
+        tq_operation *phase =
+            launch->phase == TQ_PHASE_PARTIAL ? tq_cpu_attend_partial : tq_cpu_attend_reduce;
+        return run_phase(self, launch, plan.threads, phase, &plan, error);
+    }
+    _Atomic int64_t next_task = 0;
+    plan.next_task = &next_task;
+    TQ_TRY(run_phase(self, launch, plan.threads, tq_cpu_attend_partial, &plan, error));
+    if (plan.results == 0) return TQ_OK;
+    const int64_t partial_values = plan.results * plan.chunk_rows * batch->value_dim;
+    return run(self, launch, CODEC_WORK * (double)partial_values, tq_cpu_attend_reduce, &plan,
+               error);
 }
 
 static tq_status attend(void *device, const tq_attention_args *args, const tq_launch *launch,
                         tq_error *error) {
-    const int threads = threads_for(device, launch, attention_work(args));
-    tq_attention_plan plan = tq_plan_attention(args, threads, launch->scratch);
-    if (launch->phase != TQ_PHASE_ALL) {
-        tq_operation *phase =
-            launch->phase == TQ_PHASE_PARTIAL ? tq_cpu_attend_partial : tq_cpu_attend_reduce;
-        return run_phase(device, launch, threads, phase, &plan, error);
-    }
-    _Atomic int64_t next_task = 0;
-    plan.next_task = &next_task;
-    TQ_TRY(run_phase(device, launch, threads, tq_cpu_attend_partial, &plan, error));
-    if (plan.splits == 1) return TQ_OK;
-    const int64_t partial_values = plan.chunks * plan.splits * plan.chunk_rows * args->value_dim;
-    return run(device, launch, CODEC_WORK * (double)partial_values, tq_cpu_attend_reduce, &plan,
-               error);
+    tq_batch batch;
+    tq_describe_attention_batch(args, args->tiled, &batch);
+    return run_attention(device, (tq_attention_plan){&batch, args->segments, args->segment_count},
+                         launch, error);
 }
 
-static tq_status paged(void *device, tq_batch_operation operation, const tq_paged_plan *plan,
-                       const tq_paged_args *args, const tq_launch *launch, tq_error *error) {
-    const cpu *self = device;
-    tq_fault fault = 0;
-    TQ_TRY(tq_cpu_paged(device, operation, plan, args, launch, &fault, error));
-    return self->report_fault(fault, error);
+static int64_t count_due_pages(const tq_batch *batch) {
+    int64_t pages = 0;
+    for (int request = 0; request < batch->requests; request++) {
+        const tq_interval due = tq_sequence_of(batch, request).due;
+        pages += due.end - due.begin;
+    }
+    return pages;
+}
+
+static tq_status run_batch(void *device, tq_batch_operation operation, const tq_batch *batch,
+                           const tq_launch *launch, tq_error *error) {
+    const double token_work = CODEC_WORK * batch->kv_heads * (batch->key_dim + batch->value_dim);
+    switch (operation) {
+    case TQ_BATCH_APPEND:
+        return run(device, launch, token_work / 2 * batch->tokens, tq_cpu_append_batch, batch,
+                   error);
+    case TQ_BATCH_SEAL:
+        return run(device, launch, 2 * token_work * TQ_PAGE * (double)count_due_pages(batch),
+                   tq_cpu_seal_batch, batch, error);
+    case TQ_BATCH_DECODE:
+        return run(device, launch, token_work * (batch->decoded.end - batch->decoded.begin),
+                   tq_cpu_decode_batch, batch, error);
+    default: return run_attention(device, (tq_attention_plan){batch}, launch, error);
+    }
 }
 
 static tq_status open_cpu(const tq_context_options *options,
@@ -226,10 +243,9 @@ const tq_backend *tq_cpu_backend(void) {
                                        .attend = attend,
                                        .merge = merge,
                                        .append = append,
-                                       .seal = seal,
                                        .seal_tiled = seal_tiled,
                                        .decode_tiled = decode_tiled,
-                                       .paged_scratch_bytes = tq_cpu_paged_scratch_bytes,
-                                       .paged = paged};
+                                       .batch_scratch_bytes = batch_scratch_bytes,
+                                       .batch = run_batch};
     return &backend;
 }

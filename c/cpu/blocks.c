@@ -195,13 +195,6 @@ tq_block_fault tq_decode_blocks(const tq_kernels *kernels, const tq_block_planes
     return (tq_block_fault){0};
 }
 
-/* `rotated` was scaled down by 2^exponent, and `largest` is its largest magnitude. */
-static void pack_query(const tq_kernels *kernels, const tq_plane *plane, const float *rotated,
-                       float largest, int exponent, tq_query_block *query) {
-    kernels->pack_query(plane, rotated, tq_query_factor(plane->bits, largest), query);
-    query->step = tq_query_step(plane->bits, plane->size, largest, plane->gain, exponent);
-}
-
 void tq_prepare_query(const tq_kernels *kernels, const tq_plane *plane, const float *values,
                       tq_query_block *query) {
     const uint32_t magnitude = kernels->largest_magnitude(values, plane->size);
@@ -214,29 +207,8 @@ void tq_prepare_query(const tq_kernels *kernels, const tq_plane *plane, const fl
     kernels->prescale(values, plane->size, exponent, rotated);
     tq_rotate(kernels, plane, rotated, 1, false);
     const float largest = tq_float_of(kernels->largest_magnitude(rotated, plane->size));
-    pack_query(kernels, plane, rotated, largest, exponent, query);
-}
-
-/* This runs for every page. It goes stage by stage, so that one query's work hides another's
- * latency, and prescales only a query that turns out to need it. */
-void tq_prepare_balanced_queries(const tq_kernels *kernels, const tq_plane *plane,
-                                 const float *values, const float *balances, int count,
-                                 tq_query_block *queries) {
-    _Alignas(64) tq_block_row rotated[TQ_BATCH_ROWS];
-    float largest[TQ_BATCH_ROWS];
-    for (int r = 0; r < count; r++)
-        kernels->multiply(values + r * TQ_BLOCK, balances, plane->size, rotated[r]);
-    tq_rotate(kernels, plane, (float *)rotated, count, false);
-    for (int r = 0; r < count; r++)
-        largest[r] = tq_float_of(kernels->largest_magnitude(rotated[r], plane->size));
-    for (int r = 0; r < count; r++) {
-        if (largest[r] > 0x1p-60f && largest[r] < INFINITY) {
-            pack_query(kernels, plane, rotated[r], largest[r], 0, &queries[r]);
-        } else {
-            kernels->multiply(values + r * TQ_BLOCK, balances, plane->size, rotated[r]);
-            tq_prepare_query(kernels, plane, rotated[r], &queries[r]);
-        }
-    }
+    kernels->pack_query(plane, rotated, tq_query_factor(plane->bits, largest), query);
+    query->step = tq_query_step(plane->bits, plane->size, largest, plane->gain, exponent);
 }
 
 bool tq_plane_is_finite(const tq_kernels *kernels, const tq_plane *plane, const uint8_t *row) {

@@ -55,10 +55,6 @@ tq_block_fault tq_decode_blocks(const tq_kernels *kernels, const tq_block_planes
 /* A query that is not finite gets a step of NaN. */
 void tq_prepare_query(const tq_kernels *kernels, const tq_plane *plane, const float *values,
                       tq_query_block *query);
-/* The same for up to TQ_BATCH_ROWS of tq_block_row, each times `balances`; not bit for bit. */
-void tq_prepare_balanced_queries(const tq_kernels *kernels, const tq_plane *plane,
-                                 const float *values, const float *balances, int count,
-                                 tq_query_block *queries);
 
 /* Whether a plane's floats, or its scale, are finite. */
 bool tq_plane_is_finite(const tq_kernels *kernels, const tq_plane *plane, const uint8_t *row);

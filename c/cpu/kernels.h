@@ -23,7 +23,6 @@ typedef struct tq_row_list {
     uintptr_t next;
     int64_t stride;
     int row_bytes;
-    int trailing_bytes; /* wanted too, after rows that follow each other */
 } tq_row_list;
 
 /* One block of the keys or the values of a tiled page. Means and scales are bfloat16. */
@@ -163,7 +162,6 @@ static inline void tq_list_rows(tq_row_list *list, const uint8_t *first, int64_t
     list->next = (uintptr_t)first + (uintptr_t)stride * (uintptr_t)count;
     list->stride = stride;
     list->row_bytes = row_bytes;
-    list->trailing_bytes = 0;
     uintptr_t row = (uintptr_t)first; /* a running sum vectorizes; a 64-bit product does not */
     int t = 0;
 #pragma GCC unroll 8

@@ -23,7 +23,7 @@ static tq_fault weigh_parts(const tq_merge_args *args, int64_t row, softmax *wei
     return 0;
 }
 
-static tq_fault merge_piece(const tq_kernels *kernels, const tq_merge_args *args, int64_t row,
+static tq_fault merge_block(const tq_kernels *kernels, const tq_merge_args *args, int64_t row,
                             int first, softmax weights) {
     const int width = (int)tq_min(TQ_BLOCK, args->dim - first);
     float sum[TQ_BLOCK] = {0};
@@ -55,7 +55,7 @@ tq_fault tq_cpu_merge(const tq_kernels *kernels, const void *args, tq_share shar
         softmax weights;
         tq_fault fault = weigh_parts(call, row, &weights);
         for (int first = 0; !fault && first < call->dim; first += TQ_BLOCK) {
-            fault = merge_piece(kernels, call, row, first, weights);
+            fault = merge_block(kernels, call, row, first, weights);
         }
         if (fault) return fault;
         if (call->lse) call->lse[row] = weights.largest + logf(weights.total);

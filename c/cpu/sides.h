@@ -1,26 +1,74 @@
-/* The keys or the values of one head's page, as sealing takes them in. */
+/* Moving float rows into and out of one side of one head's page. */
 #ifndef TQ_CPU_SIDES_H
 #define TQ_CPU_SIDES_H
 
 #include "cpu/operations.h"
 
-typedef struct tq_side_rows {
-    const tq_rows *rows;
-    int64_t head;
-    int count;
+typedef struct tq_side_job {
+    const tq_kernels *kernels;
+    const tq_rotation *rotation;
+    int kind; /* TQ_KEYS or TQ_VALUES */
     int dim;
-    int side; /* TQ_KEYS or TQ_VALUES */
-} tq_side_rows;
+    int64_t head; /* for a fault, whose row counts from the first of `tokens` */
+    tq_side side;
+    const uint16_t *balance;
+    tq_interval tokens; /* of the page */
 
-static inline int tq_not_finite_fault(int side) {
-    return side == TQ_KEYS ? TQ_FAULT_KEY : TQ_FAULT_VALUE;
+    /* A float row for each of those. From number `split` on they lie at `later`, as in the next
+     * block of a pool. */
+    uint8_t *rows;
+    uint8_t *later;
+    int64_t stride;
+    int format;
+    int split;
+} tq_side_job;
+
+/* With the page, and none of the rest. */
+static inline tq_side_job tq_job_on(const tq_kernels *kernels, const tq_page_view *page, int kind,
+                                    int64_t key_dim, int64_t value_dim) {
+    const bool is_keys = kind == TQ_KEYS;
+    return (tq_side_job){.kernels = kernels,
+                         .kind = kind,
+                         .dim = (int)(is_keys ? key_dim : value_dim),
+                         .side = is_keys ? page->keys : page->values,
+                         .balance = is_keys ? page->balance : NULL,
+                         .split = TQ_PAGE};
 }
 
-static inline int tq_too_big_fault(int side) {
-    return side == TQ_KEYS ? TQ_FAULT_KEY_RANGE : TQ_FAULT_VALUE_RANGE;
+static inline void tq_give_rows(tq_side_job *job, const tq_kernel_rows *rows, int64_t first) {
+    job->rows = tq_kernel_row_at(rows, job->head, first);
+    job->stride = rows->row_stride;
+    job->format = rows->format;
 }
 
-/* The first row that cannot be sealed in `to_format`, or 0. */
-tq_fault tq_check_side(const tq_kernels *kernels, tq_side_rows from, int to_format);
+static inline int tq_job_rows(const tq_side_job *job) {
+    return job->tokens.end - job->tokens.begin;
+}
+
+static inline uint8_t *tq_float_row(const tq_side_job *job, int row) {
+    return row < job->split ? job->rows + row * job->stride
+                            : job->later + (row - job->split) * job->stride;
+}
+
+/* Where that row is stored, in a side that is not tiles. */
+static inline uint8_t *tq_stored_row(const tq_side_job *job, int row) {
+    return (uint8_t *)job->side.data + (job->tokens.begin + row) * job->side.stride;
+}
+
+static inline int tq_not_finite_fault(int kind) {
+    return kind == TQ_KEYS ? TQ_FAULT_KEY : TQ_FAULT_VALUE;
+}
+
+static inline int tq_too_big_fault(int kind) {
+    return kind == TQ_KEYS ? TQ_FAULT_KEY_RANGE : TQ_FAULT_VALUE_RANGE;
+}
+
+/* seal.c. `means` is TQ_FRESH_MEANS or another. */
+tq_fault tq_seal_side(const tq_side_job *job, int means);
+/* decode.c. A magnitude from `limit` on becomes the largest below it. */
+tq_fault tq_decode_side(const tq_side_job *job, uint32_t limit);
+/* append.c. Stores a row in another float format. Gives 0, or a magnitude that reaches `limit`. */
+uint32_t tq_store_row(const tq_kernels *kernels, int from_format, const uint8_t *from,
+                      int to_format, uint8_t *to, int dim, uint32_t limit);
 
 #endif

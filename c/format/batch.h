@@ -1,21 +1,45 @@
-/* What a GPU kernel is told about sequences in tiled pages. One struct serves three callers, so one
- * set of kernels appends, seals and attends for them all:
+/* A step of some sequences whose tokens lie in pages. One struct serves three callers on every back
+ * end, so one set of kernels appends, seals, attends and decodes for them all:
  *
- *   caller                     its sequences                        their pages
- *   tq_attend with `tiled`     `first`                              a table of tq_tiled_page
- *   caches                     `first`, or the array `sequences`    likewise
- *   tq_paged_*                 rows of `first`, cut at `starts`     blocks of two pools
+ *   caller        its sequences                        their pages
+ *   tq_attend     `first`                              a table of tq_page
+ *   caches        `first`, or the array `sequences`    likewise
+ *   tq_paged_*    rows of `first`, cut at `starts`     blocks of two pools
  *
- * describe_batch.h fills it in, and sequences.h has the functions with which a kernel reads it. */
+ * sequences.h and walk.h have the functions with which a kernel reads it. Pointers are to back-end
+ * memory, and null stands for none. The layout is the same in every language, so there is no bool
+ * and no enum here. */
 #ifndef TQ_FORMAT_BATCH_H
 #define TQ_FORMAT_BATCH_H
 
 #include "format/paged.h"
-#include "gpu/arguments.h"
+#include "format/pages.h"
+
+#define TQ_MOST_BATCH_ROWS (1 << 30) /* of queries, which kernels count in 32 bits */
+
+/* tq_rows or tq_mutable_rows, with both strides filled in. */
+typedef struct tq_kernel_rows {
+    TQ_POINTER(uint8_t) data;
+    int64_t row_stride;
+    int64_t head_stride;
+    int32_t format; /* for a mask, that of its floats, or TQ_BOOLEAN_MASK */
+} tq_kernel_rows;
+
+#define TQ_BOOLEAN_MASK (-1)
+
+/* tq_signs, in words that every GPU shifts quickly. */
+typedef struct tq_kernel_signs {
+    uint32_t words[TQ_ROUNDS * TQ_BLOCK / 32];
+} tq_kernel_signs;
+
+typedef struct tq_kernel_rotation {
+    tq_kernel_signs planes[TQ_MOST_PLANES];
+} tq_kernel_rotation;
 
 /* One step of one sequence. */
 typedef struct tq_sequence {
-    /* The step's `count` tokens. Appending reads the first two, and attending takes the others. */
+    /* The step's `count` tokens. Appending reads the first two, decoding writes them, and attending
+     * takes the others. */
     tq_kernel_rows keys;
     tq_kernel_rows values;
     tq_kernel_rows queries;
@@ -57,11 +81,13 @@ typedef struct tq_kernel_pool {
 typedef struct tq_pools {
     TQ_POINTER(const int32_t) starts;
     TQ_POINTER(const int32_t) lengths;
+    TQ_POINTER(const int32_t) resumed;
+    TQ_POINTER(tq_fault) faults;
     TQ_POINTER(const tq_paged_head) heads;
     TQ_POINTER(const uint16_t) balances;
     tq_kernel_pool pages;
     tq_kernel_pool window;
-    tq_paged_rule rule;
+    tq_schedule schedule;
     int32_t window_format;
 } tq_pools;
 
@@ -81,21 +107,32 @@ typedef struct tq_batch {
     int32_t value_dim;
     uint32_t key_limit; /* as in tq_transfer */
     uint32_t value_limit;
+    int32_t has_blocks; /* whether a side may lie in rows of blocks */
     int32_t causal;
     int32_t sliding_window;
     float scale;
     float softcap;
     tq_kernel_rotation key_rotation;
     tq_kernel_rotation value_rotation;
+    /* The same two as tq_rotation, in ordinary memory, which only a CPU follows. */
+    TQ_POINTER(const struct tq_rotation) host_key_rotation;
+    TQ_POINTER(const struct tq_rotation) host_value_rotation;
 
-    /* Only tq_attend has these. */
-    tq_kernel_rows mask;
+    tq_kernel_rows mask; /* a row for each token of the batch */
+    /* Only tq_attend has these three. */
     TQ_POINTER(const float) alibi_slopes;
     TQ_POINTER(const float) mask_scales;
     TQ_POINTER(const int32_t) length;
+
+    /* Decoding takes these positions of one request, as its first query sees them, to the keys and
+     * values of `first`. What would reach a limit becomes the largest value below it. */
+    tq_interval decoded;
+    int32_t decoded_request;
 } tq_batch;
 
+TQ_STATIC_ASSERT(sizeof(tq_kernel_page) == 24);
+TQ_STATIC_ASSERT(sizeof(tq_kernel_rows) == 32);
 TQ_STATIC_ASSERT(sizeof(tq_sequence) == 272);
-TQ_STATIC_ASSERT(sizeof(tq_pools) == 112);
+TQ_STATIC_ASSERT(sizeof(tq_pools) == 128);
 
 #endif

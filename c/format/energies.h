@@ -6,7 +6,7 @@
 #ifndef TQ_FORMAT_ENERGIES_H
 #define TQ_FORMAT_ENERGIES_H
 
-#include "format/tiles.h"
+#include "format/pages.h"
 #include "turboquant.h"
 
 #define TQ_LARGEST_BALANCE 65536.0f /* the floors keep a balance far below this */

@@ -11,21 +11,21 @@
 /* ---- Formats ---- */
 
 /* In the order of tq_format's numbers. `residual` is the bits of a second code for each value, and
- * `error` the expected squared error of a unit vector. The last two columns are the guard's
- * ladders: where it goes from this format, in a row page and on the fine ladder. */
+ * `error` the expected squared error of a unit vector. `wider` is where the guard goes from this
+ * format. */
 /* clang-format off */
 #define TQ_FORMAT_TABLE(FORMAT)                                                                    \
-    /*     id       name        bits residual error      row    fine */                            \
-    FORMAT(F32,     "float32",  32,  0,       0.0f,      EXACT, EXACT)                             \
-    FORMAT(F16,     "float16",  16,  0,       0.0f,      EXACT, EXACT)                             \
-    FORMAT(BF16,    "bfloat16", 16,  0,       0.0f,      EXACT, EXACT)                             \
-    FORMAT(TQ2,     "tq2",      2,   0,       0.116f,    TQ3,   TQ3)                               \
-    FORMAT(TQ3,     "tq3",      3,   0,       0.0340f,   TQ4,   TQ4)                               \
-    FORMAT(TQ4,     "tq4",      4,   0,       0.0093f,   TQ8,   TQ5)                               \
-    FORMAT(TQ8,     "tq8",      8,   0,       0.000042f, EXACT, EXACT)                             \
-    FORMAT(TQ3_QJL, "tq3_qjl",  3,   1,       0.0193f,   TQ4,   TQ4)                               \
-    FORMAT(TQ5,     "tq5",      5,   0,       0.0028f,   TQ6,   TQ6)                               \
-    FORMAT(TQ6,     "tq6",      6,   0,       0.00068f,  TQ8,   TQ8)
+    /*     id       name        bits residual error      wider */                                  \
+    FORMAT(F32,     "float32",  32,  0,       0.0f,      EXACT)                                    \
+    FORMAT(F16,     "float16",  16,  0,       0.0f,      EXACT)                                    \
+    FORMAT(BF16,    "bfloat16", 16,  0,       0.0f,      EXACT)                                    \
+    FORMAT(TQ2,     "tq2",      2,   0,       0.116f,    TQ3)                                      \
+    FORMAT(TQ3,     "tq3",      3,   0,       0.0340f,   TQ4)                                      \
+    FORMAT(TQ4,     "tq4",      4,   0,       0.0093f,   TQ5)                                      \
+    FORMAT(TQ8,     "tq8",      8,   0,       0.000042f, EXACT)                                    \
+    FORMAT(TQ3_QJL, "tq3_qjl",  3,   1,       0.0193f,   TQ4)                                      \
+    FORMAT(TQ5,     "tq5",      5,   0,       0.0028f,   TQ6)                                      \
+    FORMAT(TQ6,     "tq6",      6,   0,       0.00068f,  TQ8)
 /* clang-format on */
 
 /* TQ_F32, TQ_TQ3 and so on, for languages that cannot include turboquant.h. */

@@ -43,14 +43,16 @@ TQ_SHARED int64_t tq_max_64(int64_t a, int64_t b) { return a > b ? a : b; }
 #define TQ_POINTER(type) type * /* NOLINT(bugprone-macro-parentheses) */
 #endif
 
-/* In a kernel: an entry of an array in back-end memory, and a pointer to the kernel's arguments.
- * NOLINTBEGIN(bugprone-macro-parentheses) */
+/* In a kernel: an entry of an array in back-end memory, its address, and a pointer to the kernel's
+ * arguments. NOLINTBEGIN(bugprone-macro-parentheses) */
 #ifdef TQ_POINTERS_ARE_ADDRESSES
 #define TQ_ENTRY(type, array, index)                                                               \
     TQ_COPY(type, reinterpret_cast<device const type *>(array)[index])
+#define TQ_ADVANCE(type, array, index) ((array) + uint64_t(index) * sizeof(type))
 #define TQ_ARGUMENTS(type) constant type *
 #else
 #define TQ_ENTRY(type, array, index) ((array)[index])
+#define TQ_ADVANCE(type, array, index) ((array) + (index))
 #define TQ_ARGUMENTS(type) const type *
 #endif
 /* NOLINTEND(bugprone-macro-parentheses) */

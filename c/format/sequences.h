@@ -1,5 +1,5 @@
-/* How a kernel finds its way in a tq_batch: from a request to its sequence, from the sequence
- * to groups of query rows, and from a group to the stretches of tokens that it attends to. */
+/* How a kernel finds its way in a tq_batch: from a request to its sequence, and from the sequence
+ * to groups of query rows. */
 #ifndef TQ_FORMAT_SEQUENCES_H
 #define TQ_FORMAT_SEQUENCES_H
 
@@ -24,28 +24,35 @@ TQ_SHARED tq_kernel_rows tq_rows_from(tq_kernel_rows rows, int64_t first) {
 }
 
 TQ_SHARED tq_sequence tq_sequence_in_pools(TQ_ARGUMENTS(tq_batch) batch, int request) {
-    const tq_paged_rule rule = TQ_COPY(tq_paged_rule, batch->pools.rule);
+    const tq_schedule schedule = TQ_COPY(tq_schedule, batch->pools.schedule);
     const int start = TQ_ENTRY(int32_t, batch->pools.starts, request);
     const int end = TQ_ENTRY(int32_t, batch->pools.starts, request + 1);
     const int length = TQ_ENTRY(int32_t, batch->pools.lengths, request);
     tq_sequence own = TQ_COPY(tq_sequence, batch->first);
     own.count = start == end ? 0 : TQ_BAD_REQUEST;
     if (!tq_is_valid_request(start, end, length, batch->tokens, batch->most_pages)) return own;
+    const int resumed =
+        batch->pools.resumed != 0 ? TQ_ENTRY(int32_t, batch->pools.resumed, request) : 0;
+    const int64_t shared = tq_shared_length(schedule, resumed);
+    if (resumed < 0 || resumed > length - (end - start) ||
+        shared > (int64_t)batch->most_pages * TQ_PAGE) {
+        return own;
+    }
 
     own.keys = tq_rows_from(own.keys, start);
     own.values = tq_rows_from(own.values, start);
     own.queries = tq_rows_from(own.queries, start);
     own.output = tq_rows_from(own.output, start);
+    if (own.lse != 0) own.lse = TQ_ADVANCE(float, own.lse, start);
     own.start = start;
     own.count = end - start;
     own.position = length - own.count;
-    own.sinks.end = tq_min(rule.sink_tokens, length);
-    own.tiled.begin = rule.sink_tokens;
-    own.tiled.end = tq_max(rule.sink_tokens, length);
-    own.due.begin = tq_pages_due(rule, length - own.count);
-    own.due.end = tq_pages_due(rule, length);
-    own.first_seal = tq_clamp_position(
-        (int64_t)tq_page_position(rule, own.due.begin) + TQ_PAGE + rule.hot_window, length);
+    own.sinks.end = tq_min(schedule.sink_tokens, length);
+    own.tiled.begin = schedule.sink_tokens;
+    own.tiled.end = tq_max(schedule.sink_tokens, length);
+    own.due.begin = tq_pages_due(schedule, tq_max(own.position, shared));
+    own.due.end = tq_pages_due(schedule, tq_max((int64_t)length, shared));
+    own.first_seal = tq_clamp_position(tq_due_length(schedule, own.due.begin), length);
     return own;
 }
 
@@ -62,6 +69,18 @@ TQ_SHARED tq_sequence tq_sequence_of(TQ_ARGUMENTS(tq_batch) batch, int request) 
         own.tiled = tq_overlap(own.tiled, held);
     }
     return own;
+}
+
+/* The word for the bad values that one request meets. */
+TQ_SHARED TQ_POINTER(tq_fault) tq_fault_of(TQ_ARGUMENTS(tq_batch) batch, int request) {
+    if (batch->pools.faults == 0) return batch->fault;
+    return TQ_ADVANCE(tq_fault, batch->pools.faults, request);
+}
+
+/* Under a short sliding window no query sees a sealed page, so an engine's pools get none. */
+TQ_SHARED bool tq_seals_in(TQ_ARGUMENTS(tq_batch) batch) {
+    return !tq_is_in_pools(batch) || batch->sliding_window == 0 ||
+           batch->sliding_window > batch->pools.schedule.hot_window;
 }
 
 TQ_SHARED int tq_start_of(TQ_ARGUMENTS(tq_batch) batch, int request) {
@@ -162,185 +181,6 @@ TQ_SHARED tq_group tq_group_in_slot(TQ_ARGUMENTS(tq_batch) batch, int size, int6
         }
     }
     return found;
-}
-
-/* ---- Stretches: up to a page of one KV head's tokens that lie together ---- */
-
-enum { TQ_IN_SEALED, TQ_IN_WINDOW, TQ_IN_SINKS };
-
-/* Positions of one kind, whose pages start at `origin`, cut at every multiple of `piece` from
- * there.
- */
-typedef struct tq_gpu_leg {
-    tq_interval positions;
-    int origin;
-    int piece;
-} tq_gpu_leg;
-
-/* What a group of rows attends to. */
-typedef struct tq_walk {
-    tq_gpu_leg sealed;
-    tq_gpu_leg window;
-    tq_gpu_leg sinks;
-} tq_walk;
-
-typedef struct tq_place {
-    int kind;
-    int position;       /* of the page's first row */
-    tq_interval tokens; /* counted from there */
-} tq_place;
-
-/* Window blocks start at multiples of TQ_PAGE, and a table's pages after the sinks. */
-TQ_SHARED int tq_window_origin(TQ_ARGUMENTS(tq_batch) batch, tq_sequence sequence) {
-    return tq_is_in_pools(batch) ? 0 : sequence.tiled.begin;
-}
-
-/* An exact token has several times the bytes of a sealed one, so exact pages can be cut into pieces
- * of `piece` tokens, which divides TQ_PAGE. */
-TQ_SHARED tq_walk tq_plan_walk(TQ_ARGUMENTS(tq_batch) batch, tq_sequence sequence, tq_interval rows,
-                               int piece) {
-    const int first = rows.begin / batch->group;
-    const int last = (rows.end - 1) / batch->group;
-    const tq_interval reach = {tq_reach_in(batch, sequence.position, first).begin,
-                               tq_reach_in(batch, sequence.position, last).end};
-    const int64_t since = sequence.position + first - sequence.first_seal;
-    const int newly = tq_clamp_position(since < 0 ? 0 : since / TQ_PAGE + 1,
-                                        sequence.due.end - sequence.due.begin);
-    const int edge = tq_clamp_position(
-        sequence.tiled.begin + (int64_t)(sequence.due.begin + newly) * TQ_PAGE, sequence.tiled.end);
-    const tq_interval sealed = {sequence.tiled.begin, edge};
-    const tq_interval window = {edge, sequence.tiled.end};
-    const tq_walk walk = {{tq_overlap(sealed, reach), sequence.tiled.begin, TQ_PAGE},
-                          {tq_overlap(window, reach), tq_window_origin(batch, sequence), piece},
-                          {tq_overlap(sequence.sinks, reach), sequence.sinks.begin, piece}};
-    return walk;
-}
-
-TQ_SHARED int tq_leg_length(tq_gpu_leg leg) {
-    if (leg.positions.begin == leg.positions.end) return 0;
-    return (leg.positions.end - 1 - leg.origin) / leg.piece -
-           (leg.positions.begin - leg.origin) / leg.piece + 1;
-}
-
-TQ_SHARED int tq_walk_length(tq_walk walk) {
-    return tq_leg_length(walk.sealed) + tq_leg_length(walk.window) + tq_leg_length(walk.sinks);
-}
-
-TQ_SHARED tq_place tq_place_on_leg(tq_gpu_leg leg, int kind, int index) {
-    const int token = ((leg.positions.begin - leg.origin) / leg.piece + index) * leg.piece;
-    const int position = leg.origin + (token & -TQ_PAGE);
-    const tq_interval piece = {token & (TQ_PAGE - 1), (token & (TQ_PAGE - 1)) + leg.piece};
-    const tq_place place = {kind, position,
-                            tq_overlap(piece, tq_tokens_within(leg.positions, position, TQ_PAGE))};
-    return place;
-}
-
-/* `index` is below tq_walk_length. */
-TQ_SHARED tq_place tq_place_on_walk(tq_walk walk, int index) {
-    if (index < tq_leg_length(walk.sealed))
-        return tq_place_on_leg(walk.sealed, TQ_IN_SEALED, index);
-    index -= tq_leg_length(walk.sealed);
-    if (index < tq_leg_length(walk.window))
-        return tq_place_on_leg(walk.window, TQ_IN_WINDOW, index);
-    return tq_place_on_leg(walk.sinks, TQ_IN_SINKS, index - tq_leg_length(walk.window));
-}
-
-/* Where a position is held exact, with the tokens that follow it there. */
-TQ_SHARED tq_place tq_exact_place(TQ_ARGUMENTS(tq_batch) batch, tq_sequence sequence,
-                                  int position) {
-    const bool is_sink = position < sequence.sinks.end;
-    const int origin = is_sink ? sequence.sinks.begin : tq_window_origin(batch, sequence);
-    const int token = (position - origin) & (TQ_PAGE - 1);
-    const tq_place place = {
-        is_sink ? TQ_IN_SINKS : TQ_IN_WINDOW, position - token, {token, TQ_PAGE}};
-    return place;
-}
-
-/* The memory of a place. A side is float rows, or tiles if its format is quantized; either way its
- * `data` is that of the page's first row. */
-typedef struct tq_stretch {
-    tq_token_rows keys;
-    tq_token_rows values; /* `data` is null if the tokens are hidden, and after a fault */
-    TQ_POINTER(const uint16_t) balance;
-    /* 0, TQ_FAULT_PAGE, which counts only if a query sees a token, or TQ_FAULT_BLOCK, which is
-     * reported with the request and `entry`. */
-    int fault;
-    int entry;
-} tq_stretch;
-
-/* For a page whose sides have room for `tokens` rows, if they are floats. */
-TQ_SHARED tq_stretch tq_view_tiled_page(tq_kernel_page page, int key_dim, int value_dim,
-                                        int tokens) {
-    tq_stretch stretch = {{0, 0, page.key_format}, {0, 0, page.value_format}, page.balance, 0, 0};
-    if (page.data == 0) return stretch;
-    if (!tq_is_tileable(page.key_format) || !tq_is_tileable(page.value_format)) {
-        stretch.fault = TQ_FAULT_PAGE;
-        return stretch;
-    }
-    stretch.keys.stride = tq_bytes_per_row(page.key_format, key_dim);
-    stretch.values.stride = tq_bytes_per_row(page.value_format, value_dim);
-    stretch.values.data = page.data;
-    stretch.keys.data = page.data + (tq_is_quantized(page.value_format)
-                                         ? tq_tiled_side_bytes(page.value_format, value_dim)
-                                         : tokens * stretch.values.stride);
-    return stretch;
-}
-
-TQ_SHARED tq_stretch tq_stretch_in_pools(TQ_ARGUMENTS(tq_batch) batch, int request, int head,
-                                         tq_place place) {
-    const tq_paged_rule rule = TQ_COPY(tq_paged_rule, batch->pools.rule);
-    const tq_kernel_pool pool = place.kind == TQ_IN_WINDOW
-                                    ? TQ_COPY(tq_kernel_pool, batch->pools.window)
-                                    : TQ_COPY(tq_kernel_pool, batch->pools.pages);
-    const int entry = place.kind == TQ_IN_SEALED
-                          ? tq_page_entry(rule, (place.position - rule.sink_tokens) / TQ_PAGE)
-                          : place.position / TQ_PAGE;
-    const int64_t row = (int64_t)request * pool.table_stride;
-    const int block = TQ_ENTRY(int32_t, pool.table, row + entry);
-    const int tokens = place.kind == TQ_IN_SINKS ? rule.sink_tokens : TQ_PAGE;
-    const int format = batch->pools.window_format;
-    tq_paged_head own = {
-        (int64_t)head *
-            tq_lay_out_exact(format, batch->key_dim, batch->value_dim, tokens).head_bytes,
-        format, format};
-    if (place.kind == TQ_IN_SEALED) own = TQ_ENTRY(tq_paged_head, batch->pools.heads, head);
-
-    const bool in_pool = block >= 0 && block < pool.blocks;
-    const tq_kernel_page page = {
-        in_pool ? pool.data + (block * pool.block_stride + own.offset) : 0,
-        (TQ_POINTER(const uint16_t))((TQ_POINTER(const uint8_t))batch->pools.balances +
-                                     (int64_t)head * batch->key_dim * 2),
-        (uint8_t)own.key_format,
-        (uint8_t)own.value_format,
-        {0}};
-    tq_stretch stretch = tq_view_tiled_page(page, batch->key_dim, batch->value_dim, tokens);
-    stretch.fault = in_pool ? 0 : TQ_FAULT_BLOCK;
-    stretch.entry = entry;
-    return stretch;
-}
-
-TQ_SHARED tq_token_rows tq_rows_of_head(tq_kernel_rows rows, int head, int first) {
-    const tq_token_rows own = {rows.data + (head * rows.head_stride + first * rows.row_stride),
-                               (int)rows.row_stride, rows.format};
-    return own;
-}
-
-TQ_SHARED tq_stretch tq_stretch_at(TQ_ARGUMENTS(tq_batch) batch, tq_sequence sequence, int request,
-                                   int head, tq_place place) {
-    if (tq_is_in_pools(batch)) return tq_stretch_in_pools(batch, request, head, place);
-    if (place.kind == TQ_IN_SINKS) {
-        const int first = place.position - sequence.sinks.begin;
-        const tq_stretch sinks = {tq_rows_of_head(sequence.sink_keys, head, first),
-                                  tq_rows_of_head(sequence.sink_values, head, first), 0, 0, 0};
-        return sinks;
-    }
-    const int index = (place.position - sequence.tiled.begin) / TQ_PAGE;
-    const bool is_cooling = place.kind == TQ_IN_WINDOW && tq_contains(sequence.due, index);
-    const int64_t row = is_cooling ? index - sequence.due.begin : index;
-    return tq_view_tiled_page(TQ_ENTRY(tq_kernel_page,
-                                       is_cooling ? sequence.cooling : sequence.pages,
-                                       row * batch->kv_heads + head),
-                              batch->key_dim, batch->value_dim, TQ_PAGE);
 }
 
 #endif

@@ -1,7 +1,5 @@
-/* The layout of a tiled page. docs/format.md is the definition, and has the pictures.
- *
- * A page has two sides, the values and then the keys. A side is either 128 float rows, or one part
- * for each block of its rows:
+/* The layout of a side in tiles. docs/format.md is the definition, and has the pictures. It has one
+ * part for each block of its rows:
  *
  *   | a mean for each channel | a scale for each token | codes |
  *
@@ -10,8 +8,9 @@
 #ifndef TQ_FORMAT_TILES_H
 #define TQ_FORMAT_TILES_H
 
-#include "format/pages.h"
+#include "format/blocks.h"
 
+#define TQ_PAGE 128 /* TQ_PAGE_TOKENS */
 #define TQ_TILE_OUTPUTS 16
 #define TQ_TILE_INPUTS 32
 #define TQ_TILE_QUADS 8  /* for each output; quad j is inputs 4j to 4j + 3, one to a byte */
@@ -20,11 +19,6 @@
 #define TQ_EACH_BYTE 0x01010101u
 
 enum { TQ_KEYS, TQ_VALUES, TQ_SIDES };
-
-/* Whether a side of a tiled page may have this format. */
-TQ_SHARED bool tq_is_tileable(int format) {
-    return tq_is_format(format) && tq_residual_bits(format) == 0;
-}
 
 /* Where one block's part of a side lies, in bytes from the start of the side. */
 typedef struct tq_tiled_part {
@@ -46,12 +40,6 @@ TQ_SHARED tq_tiled_part tq_tiled_part_of(int bits, int dim, int block) {
     part.codes = part.scales + 2 * TQ_PAGE;
     part.end = part.means + tq_tiled_part_bytes(bits, size);
     return part;
-}
-
-/* The keys start this far into a page whose values have `format` and `dim`. */
-TQ_SHARED int tq_tiled_side_bytes(int format, int dim) {
-    if (!tq_is_quantized(format)) return TQ_PAGE * tq_bytes_per_row(format, dim);
-    return tq_tiled_part_of(tq_bits(format), dim, tq_block_count(dim) - 1).end;
 }
 
 /* The shape of the matrix of a block of `size` channels. */

@@ -4,37 +4,7 @@
 #ifndef TQ_GPU_ARGUMENTS_H
 #define TQ_GPU_ARGUMENTS_H
 
-#include "format/blocks.h"
-#include "format/faults.h"
-
-/* tq_rows or tq_mutable_rows, with both strides filled in. */
-typedef struct tq_kernel_rows {
-    TQ_POINTER(uint8_t) data;
-    int64_t row_stride;
-    int64_t head_stride;
-    int32_t format; /* for a mask, that of its floats, or TQ_BOOLEAN_MASK */
-} tq_kernel_rows;
-
-#define TQ_BOOLEAN_MASK (-1)
-
-/* tq_signs, in words that every GPU shifts quickly. */
-typedef struct tq_kernel_signs {
-    uint32_t words[TQ_ROUNDS * TQ_BLOCK / 32];
-} tq_kernel_signs;
-
-typedef struct tq_kernel_rotation {
-    tq_kernel_signs planes[TQ_MOST_PLANES];
-} tq_kernel_rotation;
-
-/* tq_page. */
-typedef struct tq_gpu_page {
-    TQ_POINTER(uint8_t) data;
-    float logit_error;
-    uint8_t key_format;
-    uint8_t value_format;
-    uint8_t conditioned;
-    uint8_t reserved;
-} tq_gpu_page;
+#include "format/batch.h"
 
 /* Quantize and dequantize. */
 typedef struct tq_gpu_codec {
@@ -61,7 +31,7 @@ typedef struct tq_gpu_dot {
 typedef struct tq_gpu_segment {
     tq_kernel_rows keys;
     tq_kernel_rows values;
-    TQ_POINTER(const tq_gpu_page) pages;
+    TQ_POINTER(const tq_kernel_page) pages;
     int32_t position;
     int32_t count;
 } tq_gpu_segment;
@@ -139,35 +109,7 @@ typedef struct tq_gpu_append {
     float scale;
 } tq_gpu_append;
 
-typedef struct tq_gpu_seal {
-    TQ_POINTER(tq_fault) fault;
-    tq_kernel_rows keys;
-    tq_kernel_rows values;
-    TQ_POINTER(const float) query_sums; /* null if none was observed */
-    TQ_POINTER(uint8_t) output;
-    TQ_POINTER(tq_gpu_page) pages;
-    int64_t slot_bytes;
-    int32_t key_dim;
-    int32_t value_dim;
-    int32_t key_format;
-    int32_t value_format;
-    int32_t condition_keys;
-    float max_logit_error;
-    float observed;
-    float scale;
-    tq_kernel_rotation rotation;
-} tq_gpu_seal;
-
-/* tq_tiled_page. */
-typedef struct tq_kernel_page {
-    TQ_POINTER(uint8_t) data;
-    TQ_POINTER(const uint16_t) balance;
-    uint8_t key_format;
-    uint8_t value_format;
-    uint8_t reserved[6];
-} tq_kernel_page;
-
-/* Sealing, replacing and decoding rows of tiled pages. The entries of the heads' pages are in
+/* Sealing, replacing and decoding rows of pages. The entries of the heads' pages are in
  * ordinary memory, so each back end has its own way to bring them along. */
 typedef struct tq_gpu_tiling {
     TQ_POINTER(tq_fault) fault;
@@ -177,13 +119,10 @@ typedef struct tq_gpu_tiling {
     int32_t value_dim;
     int32_t first; /* the row of the page that the first of these is */
     int32_t count;
-    int32_t keeps_means;
+    int32_t means; /* TQ_FRESH_MEANS or another */
     tq_kernel_rotation rotation;
 } tq_gpu_tiling;
 
-TQ_STATIC_ASSERT(sizeof(tq_kernel_page) == 24);
-TQ_STATIC_ASSERT(sizeof(tq_kernel_rows) == 32);
-TQ_STATIC_ASSERT(sizeof(tq_gpu_page) == 16);
 TQ_STATIC_ASSERT(sizeof(tq_gpu_segment) == 80);
 TQ_STATIC_ASSERT(sizeof(tq_gpu_part) == 32);
 TQ_STATIC_ASSERT(sizeof(tq_gpu_transfer) == 96);

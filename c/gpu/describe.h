@@ -3,48 +3,14 @@
 #ifndef TQ_GPU_DESCRIBE_H
 #define TQ_GPU_DESCRIBE_H
 
-#include <string.h>
-
-#include "backend/backend.h"
+#include "backend/describe.h"
 #include "gpu/arguments.h"
 
 /* What the kernels of every GPU serve. */
 #define TQ_GPU_FORMATS TQ_ALL_FORMATS
 #define TQ_GPU_ROTATIONS (1u << TQ_ROTATION_HADAMARD)
 
-TQ_STATIC_ASSERT(sizeof(tq_gpu_page) == sizeof(tq_page) &&
-                 offsetof(tq_gpu_page, reserved) == offsetof(tq_page, reserved));
-TQ_STATIC_ASSERT(sizeof(tq_kernel_page) == sizeof(tq_tiled_page) &&
-                 offsetof(tq_kernel_page, reserved) == offsetof(tq_tiled_page, reserved));
-TQ_STATIC_ASSERT(sizeof(tq_kernel_signs) == sizeof(tq_signs));
-
-static inline tq_kernel_rows tq_describe_rows(tq_rows rows) {
-    const tq_kernel_rows to = {(uint8_t *)rows.data, rows.row_stride, rows.head_stride,
-                               (int32_t)rows.format};
-    return to;
-}
-
-static inline tq_kernel_rows tq_describe_output(tq_mutable_rows rows) {
-    const tq_kernel_rows to = {(uint8_t *)rows.data, rows.row_stride, rows.head_stride,
-                               (int32_t)rows.format};
-    return to;
-}
-
-static inline tq_kernel_rows tq_describe_mask(tq_mask mask) {
-    const int32_t format = mask.type == TQ_MASK_F32    ? (int32_t)TQ_F32
-                           : mask.type == TQ_MASK_F16  ? (int32_t)TQ_F16
-                           : mask.type == TQ_MASK_BF16 ? (int32_t)TQ_BF16
-                                                       : TQ_BOOLEAN_MASK;
-    const tq_kernel_rows to = {(uint8_t *)mask.data, mask.row_stride, mask.head_stride, format};
-    return to;
-}
-
-static inline tq_kernel_rotation tq_describe_rotation(const tq_rotation *rotation) {
-    tq_kernel_rotation to;
-    memcpy(&to.planes[0], &rotation->signs, sizeof(tq_signs));
-    memcpy(&to.planes[1], &rotation->residual_signs, sizeof(tq_signs));
-    return to;
-}
+#define TQ_GPU_STRIDE_LIMIT (1 << 24) /* so that offsets within a stretch take 32 bits */
 
 static inline void tq_describe_codec(const tq_codec_args *args, tq_gpu_codec *to) {
     memset(to, 0, sizeof *to);
@@ -71,13 +37,35 @@ static inline void tq_describe_segment(const tq_attention_args *args, int64_t in
                                        tq_gpu_segment *to) {
     const tq_segment *segment = &args->segments[index];
     memset(to, 0, sizeof *to);
-    to->pages = (const tq_gpu_page *)segment->pages;
+    to->pages = (const tq_kernel_page *)segment->pages;
     to->position = (int32_t)segment->position;
     to->count = (int32_t)segment->count;
     if (segment->pages) return;
     to->keys = tq_describe_rows(tq_resolve_rows(segment->keys, segment->count, args->key_dim));
     to->values =
         tq_describe_rows(tq_resolve_rows(segment->values, segment->count, args->value_dim));
+}
+
+/* Takes a call's segments into its batch, as the sinks, if they are one segment of float rows or
+ * none. Returns whether it has. */
+static inline bool tq_describe_sinks(const tq_attention_args *args, tq_batch *to) {
+    if (args->segment_count != 1) return args->segment_count == 0;
+    tq_gpu_segment segment;
+    tq_describe_segment(args, 0, &segment);
+    const tq_kernel_rows sides[] = {segment.keys, segment.values};
+    for (int side = 0; side < TQ_SIDES; side++) {
+        const int64_t stride = sides[side].row_stride;
+        if (segment.pages || tq_is_quantized(sides[side].format) || stride >= TQ_GPU_STRIDE_LIMIT ||
+            stride <= -TQ_GPU_STRIDE_LIMIT) {
+            return false;
+        }
+    }
+    to->first.sink_keys = segment.keys;
+    to->first.sink_values = segment.values;
+    to->first.sinks.begin = segment.position;
+    to->first.sinks.end = segment.position + segment.count;
+    to->most_pages += (segment.count + TQ_PAGE - 1) / TQ_PAGE;
+    return true;
 }
 
 /* Leaves the splits to the back end. */
@@ -162,26 +150,7 @@ static inline void tq_describe_append(const tq_append_args *args, tq_gpu_append 
     to->scale = observe->scale;
 }
 
-static inline void tq_describe_seal(const tq_seal_args *args, int64_t slot_bytes, tq_gpu_seal *to) {
-    memset(to, 0, sizeof *to);
-    to->keys = tq_describe_rows(args->keys);
-    to->values = tq_describe_rows(args->values);
-    if (args->observed > 0) to->query_sums = args->query_sums;
-    to->output = (uint8_t *)args->output;
-    to->pages = (tq_gpu_page *)args->pages;
-    to->slot_bytes = slot_bytes;
-    to->key_dim = (int32_t)args->key_dim;
-    to->value_dim = (int32_t)args->value_dim;
-    to->key_format = (int32_t)args->key_format;
-    to->value_format = (int32_t)args->value_format;
-    to->condition_keys = args->condition_keys;
-    to->max_logit_error = args->max_logit_error;
-    to->observed = (float)args->observed;
-    to->scale = args->scale;
-    to->rotation = tq_describe_rotation(args->rotation);
-}
-
-static inline void tq_describe_seal_tiled(const tq_seal_tiled_args *args, bool keeps_means,
+static inline void tq_describe_seal_tiled(const tq_seal_tiled_args *args, int means,
                                           tq_gpu_tiling *to) {
     memset(to, 0, sizeof *to);
     to->keys = tq_describe_rows(args->keys);
@@ -190,7 +159,7 @@ static inline void tq_describe_seal_tiled(const tq_seal_tiled_args *args, bool k
     to->value_dim = (int32_t)args->value_dim;
     to->first = (int32_t)args->first;
     to->count = (int32_t)args->count;
-    to->keeps_means = keeps_means;
+    to->means = means;
     to->rotation = tq_describe_rotation(args->rotation);
 }
 

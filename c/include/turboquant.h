@@ -29,10 +29,10 @@
 #define TURBOQUANT_H
 
 #define TQ_VERSION_MAJOR 0
-#define TQ_VERSION_MINOR 1
+#define TQ_VERSION_MINOR 2
 #define TQ_VERSION_PATCH 0
-#define TQ_ABI_VERSION 1
-#define TQ_FORMAT_VERSION 2
+#define TQ_ABI_VERSION 2
+#define TQ_FORMAT_VERSION 3
 
 #include "turboquant-c/attention.h"
 #include "turboquant-c/cache.h"

@@ -1,13 +1,17 @@
-/* The ways in which a cache's options let it store a head of a sealed page. */
+/* The ways in which the options let a head of a sealed page be stored, and how much one errs. */
 #ifndef TQ_LAYER_CHOICES_H
 #define TQ_LAYER_CHOICES_H
 
-#include "cache/runs.h"
+#include "layer/options.h"
 
-/* The formats of the profile or the options, before the guard has widened anything. */
-tq_stored_head tq_narrowest_head(const tq_cache_options *options, int64_t head);
-/* That and each wider choice, in order. Returns how many there are. */
-int tq_list_choices(const tq_cache_options *options, int64_t head, bool is_tiled,
-                    tq_stored_head choices[TQ_FORMATS]);
+/* A page with no memory, in the formats of the profile or the options. */
+tq_page tq_narrowest_page(const tq_cache_options *options, int64_t head);
+/* That and each that the guard may widen it to, in order. Returns how many there are. */
+int tq_list_choices(const tq_cache_options *options, int64_t head, tq_page choices[TQ_FORMATS]);
+
+/* The error of a logit on a head's page, for options that have a profile. The page is in the
+ * back-end memory of `context`, or with NULL in ordinary memory. */
+tq_status tq_predict_logit_error(tq_context *context, const tq_cache_options *options, int64_t head,
+                                 const void *page, float *logit_error, tq_error *error);
 
 #endif

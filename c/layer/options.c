@@ -24,15 +24,28 @@ void tq_cache_default_options(tq_cache_options *options, size_t size) {
     memcpy(options, &defaults, size < sizeof defaults ? size : sizeof defaults);
 }
 
+static tq_status check_schedule(const tq_cache_options *options, tq_error *error) {
+    TQ_TRY(tq_check_range(options->hot_window, 0, TQ_MAX_TOKENS, "hot_window", error));
+    TQ_TRY(tq_check_range(options->min_tokens, 0, TQ_MAX_TOKENS, "min_tokens", error));
+    return tq_check_range(options->sink_tokens, 0, TQ_MAX_SINK_TOKENS, "sink_tokens", error);
+}
+
+int64_t tq_page_due_at(const tq_cache_options *options, int64_t page) {
+    tq_cache_options known;
+    if (tq_import_struct(&known, sizeof known, options, "options", NULL) != TQ_OK ||
+        check_schedule(&known, NULL) != TQ_OK || page < 0 || page > TQ_MAX_TOKENS / TQ_PAGE) {
+        return 0;
+    }
+    return tq_due_length(tq_schedule_of(&known), page);
+}
+
 static tq_status check_storage(tq_cache_options *options, tq_error *error) {
     TQ_TRY(tq_check_range(options->kv_heads, 1, TQ_MAX_HEADS, "kv_heads", error));
     TQ_TRY(tq_import_head_dims(options->key_dim, &options->value_dim, error));
     TQ_TRY(tq_check_format(options->key_format, TQ_NEED_ANY, "key_format", error));
     TQ_TRY(tq_check_format(options->value_format, TQ_NEED_ANY, "value_format", error));
     TQ_TRY(tq_check_format(options->window_format, TQ_NEED_FLOAT, "window_format", error));
-    TQ_TRY(tq_check_range(options->hot_window, 0, TQ_MAX_TOKENS, "hot_window", error));
-    TQ_TRY(tq_check_range(options->min_tokens, 0, TQ_MAX_TOKENS, "min_tokens", error));
-    TQ_TRY(tq_check_range(options->sink_tokens, 0, TQ_MAX_SINK_TOKENS, "sink_tokens", error));
+    TQ_TRY(check_schedule(options, error));
     TQ_TRY(tq_check_range(options->max_bytes, 0, INT64_MAX, "max_bytes", error));
     TQ_TRY(tq_import_rope(&options->rope, options->key_dim, error));
     if (!(options->max_logit_error >= 0)) {
@@ -93,10 +106,4 @@ tq_status tq_import_cache_options(tq_cache_options *to, tq_layer_profile *profil
     TQ_TRY(check_storage(to, error));
     TQ_TRY(check_attention(to, error));
     return to->profile ? import_profile(to, profile, error) : TQ_OK;
-}
-
-int64_t tq_page_due_at(const tq_cache_options *options, int64_t page) {
-    if (!options || page < 0 || page > TQ_MAX_TOKENS / TQ_PAGE_TOKENS) return 0;
-    const int64_t end = options->sink_tokens + (page + 1) * TQ_PAGE_TOKENS;
-    return tq_max(end + options->hot_window, options->min_tokens);
 }

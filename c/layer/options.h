@@ -1,22 +1,30 @@
-/* A cache's options, and the geometry that follows from them.
+/* The options of a cache or a paged layer, and the geometry that follows from them.
  *
  * Tokens live in runs. Run 0 holds the sink tokens, and each later run is a page. */
 #ifndef TQ_LAYER_OPTIONS_H
 #define TQ_LAYER_OPTIONS_H
 
 #include "api/checks.h"
-#include "format/tiles.h"
 
 /* Copies and checks the caller's options, and fills in defaults. `to` then points at `profile`, if
  * there is one. */
 tq_status tq_import_cache_options(tq_cache_options *to, tq_layer_profile *profile,
                                   const tq_cache_options *from, tq_error *error);
 
-/* The classic schemes stay on row pages. */
-static inline bool tq_seals_tiled_pages(const tq_cache_options *options) {
-    return options->profile ||
-           (options->condition_keys && tq_is_tileable((int)options->key_format) &&
-            tq_is_tileable((int)options->value_format));
+static inline tq_schedule tq_schedule_of(const tq_cache_options *options) {
+    return (tq_schedule){(int32_t)options->sink_tokens, (int32_t)options->hot_window,
+                         (int32_t)options->min_tokens};
+}
+
+/* Whether the guard balances the keys of each page, and may widen them. */
+static inline bool tq_is_guarded(const tq_cache_options *options) {
+    return !options->profile && options->condition_keys &&
+           tq_is_quantized((int)options->key_format);
+}
+
+static inline bool tq_has_blocks(const tq_cache_options *options) {
+    return tq_lies_in_blocks((int)options->key_format) ||
+           tq_lies_in_blocks((int)options->value_format);
 }
 
 static inline int64_t tq_run_index(const tq_cache_options *options, int64_t position) {
@@ -42,8 +50,8 @@ static inline int64_t tq_runs_between(const tq_cache_options *options, int64_t f
 
 /* In a sequence of this length, the pages before the returned position have cooled. */
 static inline int64_t tq_cooled_end(const tq_cache_options *options, int64_t length) {
-    if (length < options->min_tokens) return options->sink_tokens;
-    return tq_run_start(options, tq_max(length - options->hot_window, options->sink_tokens));
+    const tq_schedule schedule = tq_schedule_of(options);
+    return tq_page_position(schedule, tq_pages_due(schedule, length));
 }
 
 /* The first key that the query at `position` sees. */

@@ -1,9 +1,10 @@
 #include "layer/setup.h"
 
-#include <math.h>
 #include <string.h>
 
-#include "format/guard.h"
+#include "backend/describe.h"
+#include "layer/choices.h"
+#include "layer/values.h"
 
 static int64_t sink_logits_bytes(const tq_cache_options *options) {
     return options->sink_logit_count * (int64_t)sizeof(float);
@@ -63,12 +64,9 @@ static tq_status check_served(const tq_context *context, const tq_cache_options 
     if (options->profile) return TQ_OK;
 
     TQ_TRY(tq_check_served(context, options->key_format, "key_format", error));
-    const bool is_guarded = options->condition_keys && options->max_logit_error < INFINITY;
-    const int ladder = tq_seals_tiled_pages(options) ? TQ_FINE_LADDER : TQ_ROW_LADDER;
-    for (int format = (int)options->key_format; is_guarded && tq_is_quantized(format);) {
-        format = tq_wider_format(ladder, format, (int)options->window_format);
-        /* NOLINTNEXTLINE(clang-analyzer-optin.core.EnumCastOutOfRange): every step is a format */
-        TQ_TRY(tq_check_served(context, (tq_format)format, "the guard", error));
+    tq_page choices[TQ_FORMATS];
+    for (int i = 1, count = tq_list_choices(options, 0, choices); i < count; i++) {
+        TQ_TRY(tq_check_served(context, (tq_format)choices[i].key_format, "the guard", error));
     }
     return tq_check_served(context, options->value_format, "value_format", error);
 }
@@ -96,4 +94,50 @@ void tq_setup_release(tq_cache_setup *setup) {
     tq_buffer_release(setup->context, &setup->sink_logits);
     tq_buffer_release(setup->context, &setup->balances);
     tq_host_free(setup->context, setup, host_bytes(&setup->options));
+}
+
+void tq_describe_layer(const tq_cache_setup *setup, int64_t query_heads, tq_batch *batch) {
+    const tq_cache_options *options = &setup->options;
+    *batch = (tq_batch){.kv_heads = (int32_t)options->kv_heads,
+                        .group = (int32_t)(query_heads / options->kv_heads),
+                        .key_dim = (int32_t)options->key_dim,
+                        .value_dim = (int32_t)options->value_dim,
+                        .key_limit = tq_value_limit(options, options->key_format),
+                        .value_limit = tq_value_limit(options, options->value_format),
+                        .has_blocks = tq_has_blocks(options),
+                        .causal = true,
+                        .sliding_window = (int32_t)options->sliding_window,
+                        .scale = setup->scale,
+                        .softcap = options->softcap};
+    tq_describe_rotations(setup->rotation, setup->rotation, batch);
+}
+
+static tq_status describe_output(const tq_context *context, const tq_mutable_rows *given,
+                                 tq_shape shape, const char *name, tq_kernel_rows *to,
+                                 tq_error *error) {
+    TQ_TRY(tq_check_pointer(given, name, error));
+    tq_mutable_rows rows = *given;
+    TQ_TRY(tq_import_mutable_rows(context, &rows, shape, TQ_NEED_FLOAT, name, error));
+    *to = tq_describe_output(rows);
+    return TQ_OK;
+}
+
+tq_status tq_describe_decoding(const tq_cache_setup *setup, int64_t first, int64_t count,
+                               const tq_mutable_rows *keys, const tq_mutable_rows *values,
+                               tq_batch *batch, tq_error *error) {
+    tq_shape shape = {batch->kv_heads, count, batch->key_dim};
+    TQ_TRY(describe_output(setup->context, keys, shape, "keys", &batch->first.keys, error));
+    shape.dim = batch->value_dim;
+    TQ_TRY(describe_output(setup->context, values, shape, "values", &batch->first.values, error));
+    batch->decoded = (tq_interval){(int)first, (int)(first + count)};
+    batch->key_limit = batch->value_limit = TQ_INFINITY_BITS;
+    return TQ_OK;
+}
+
+tq_status tq_check_sink_heads(const tq_cache_options *options, int64_t query_heads,
+                              const char *owner, tq_error *error) {
+    if (options->sink_logit_count == 0 || options->sink_logit_count == query_heads) return TQ_OK;
+    return TQ_FAIL(error, TQ_ERROR_ARGUMENT,
+                   "there are %lld query heads, but the %s has %lld sink_logits",
+                   (long long)query_heads, owner, (long long)options->sink_logit_count);
 }

@@ -1,4 +1,4 @@
-/* What never changes in a cache, and is shared with its forks. */
+/* What never changes in a cache or a paged layer. A cache shares it with its forks. */
 #ifndef TQ_LAYER_SETUP_H
 #define TQ_LAYER_SETUP_H
 
@@ -25,5 +25,15 @@ tq_status tq_setup_create(tq_context *context, const tq_cache_options *options,
                           tq_cache_setup **created, tq_error *error);
 void tq_setup_release(tq_cache_setup *setup);
 int64_t tq_setup_bytes(const tq_cache_options *options);
+
+/* Starts a batch with what all its sequences have in common. */
+void tq_describe_layer(const tq_cache_setup *setup, int64_t query_heads, tq_batch *batch);
+/* Checks where a batch is to decode these positions to, and tells it. */
+tq_status tq_describe_decoding(const tq_cache_setup *setup, int64_t first, int64_t count,
+                               const tq_mutable_rows *keys, const tq_mutable_rows *values,
+                               tq_batch *batch, tq_error *error);
+/* Refuses query heads that the sink logits are not for. */
+tq_status tq_check_sink_heads(const tq_cache_options *options, int64_t query_heads,
+                              const char *owner, tq_error *error);
 
 #endif

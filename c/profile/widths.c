@@ -12,7 +12,7 @@
 static int narrowest_within(double tolerance, double weight) {
     int format = TQ_TQ2;
     while (format != TQ_TQ8 && (double)tq_squared_error(format) * weight > tolerance) {
-        format = tq_wider_format(TQ_FINE_LADDER, format, EXACT);
+        format = tq_wider_format(format, EXACT);
     }
     return format;
 }
@@ -20,7 +20,7 @@ static int narrowest_within(double tolerance, double weight) {
 static tq_head_profile with_widths(tq_head_profile head, double tolerance, float limit) {
     const double spread = head.spread;
     const int keys = narrowest_within(tolerance, spread * spread * (double)head.reach);
-    head.key_format = (tq_format)tq_guard(TQ_FINE_LADDER, keys, EXACT, head.spread, limit);
+    head.key_format = (tq_format)tq_narrowest_safe_format(keys, EXACT, head.spread, limit);
     head.value_format = (tq_format)narrowest_within(tolerance, head.reach);
     return head;
 }

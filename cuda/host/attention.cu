@@ -59,7 +59,7 @@ tq_status check_strides(const tq_gpu_segment &segment, tq_error *error) {
 }
 
 // Segments travel as kernel arguments, so that a captured graph holds them. More than fit take
-// further launches. With `continues`, the partials already hold the call's tiled pages.
+// further launches. With `continues`, the partials already hold the call's pages.
 tq_status enqueue_segments(const Queue &queue, const Plan &plan, const tq_attention_args &call,
                            const Partials &partials, bool continues) {
     AttendArgs args = {};
@@ -73,6 +73,7 @@ tq_status enqueue_segments(const Queue &queue, const Plan &plan, const tq_attent
             static_cast<int>(tq_min<int64_t>(call.segment_count - next, kLaunchSegments));
         for (int i = 0; i < args.segment_count; i++) {
             tq_describe_segment(&call, next++, &args.segments[i]);
+            if (args.segments[i].pages) args.segments[i].count = 0; // see enqueue_pages
             TQ_TRY(check_strides(args.segments[i], queue.error));
         }
         TQ_TRY(queue.launch(plan.kernel, plan.teams * partials.splits, plan.threads,
@@ -81,17 +82,31 @@ tq_status enqueue_segments(const Queue &queue, const Plan &plan, const tq_attent
     return TQ_OK;
 }
 
+// The general kernel for a batch takes one table at a time: `tiled`, then each segment's.
+tq_status enqueue_pages(const Queue &queue, const BatchPlan &plan, const tq_attention_args &call,
+                        const Partials &partials, bool &has_any) {
+    for (int64_t i = -1; i < call.segment_count; i++) {
+        const tq_tiled_segment pages =
+            i < 0 ? call.tiled
+                  : tq_tiled_segment{call.segments[i].position, call.segments[i].count,
+                                     call.segments[i].pages};
+        if (pages.count == 0 || !pages.pages) continue;
+        tq_batch batch;
+        tq_describe_attention_batch(&call, pages, &batch);
+        batch.fault = queue.fault;
+        batch.has_blocks = i >= 0;
+        TQ_TRY(enqueue_attention(queue, plan, batch, partials, has_any));
+        has_any = true;
+    }
+    return TQ_OK;
+}
+
 } // namespace
 
 int64_t attention_scratch_bytes(void *device, const tq_attention_args *call,
                                 const tq_launch * /*launch*/) {
-    tq_batch shape = {};
-    shape.requests = 1;
-    shape.tokens = static_cast<int>(call->query_count);
-    shape.kv_heads = static_cast<int>(call->kv_heads);
-    shape.group = static_cast<int>(call->query_heads / call->kv_heads);
-    shape.key_dim = static_cast<int>(call->key_dim);
-    shape.value_dim = static_cast<int>(call->value_dim);
+    tq_batch shape;
+    tq_describe_attention_shape(call, &shape);
     const Device &own = *static_cast<const Device *>(device);
     return tq_max(scratch_bytes_for(shape, most_splits(own, shape)),
                   fast::scratch_bytes(own, shape));
@@ -101,7 +116,7 @@ tq_status attend(void *handle, const tq_attention_args *call, const tq_launch *l
                  tq_error *error) {
     const Device &device = *static_cast<const Device *>(handle);
     tq_batch batch;
-    tq_describe_tiled_attention(call, &batch);
+    tq_describe_attention_batch(call, call->tiled, &batch);
     const bool has_tiles = call->tiled.count > 0;
     if (has_tiles && tq_describe_sinks(call, &batch))
         return run_batch(handle, TQ_BATCH_ATTEND, &batch, launch, error);
@@ -110,14 +125,15 @@ tq_status attend(void *handle, const tq_attention_args *call, const tq_launch *l
     const int64_t stretches = tq_count_segment_stretches(call); // they will share the tiles' splits
     batch.most_pages = static_cast<int>(tq_min<int64_t>(batch.most_pages + stretches, INT32_MAX));
     const Plan for_segments = plan_segments(device, batch, stretches);
-    const BatchPlan for_tiles = has_tiles ? plan_batch(device, batch) : BatchPlan{};
+    const BatchPlan for_tiles = plan_batch(device, batch);
     Partials partials;
     TQ_TRY(lay_out_partials(batch, has_tiles ? for_tiles.splits : for_segments.splits,
                             launch->scratch, partials, error));
     return run(handle, launch, error, [&](const Queue &queue) {
         batch.fault = queue.fault;
-        if (has_tiles) TQ_TRY(enqueue_attention(queue, for_tiles, batch, partials));
-        TQ_TRY(enqueue_segments(queue, for_segments, *call, partials, has_tiles));
+        bool has_pages = false;
+        TQ_TRY(enqueue_pages(queue, for_tiles, *call, partials, has_pages));
+        TQ_TRY(enqueue_segments(queue, for_segments, *call, partials, has_pages));
         return enqueue_combine(queue, batch, partials);
     });
 }

@@ -50,7 +50,7 @@ tq_status attend_batch(void *device, tq_batch batch, const tq_launch *launch, tq
     TQ_TRY(lay_out_partials(batch, plan.splits, launch->scratch, partials, error));
     return run(device, launch, error, [&](const Queue &queue) {
         batch.fault = queue.fault;
-        TQ_TRY(enqueue_attention(queue, plan, batch, partials));
+        TQ_TRY(enqueue_attention(queue, plan, batch, partials, false));
         return enqueue_combine(queue, batch, partials);
     });
 }
@@ -58,7 +58,7 @@ tq_status attend_batch(void *device, tq_batch batch, const tq_launch *launch, tq
 } // namespace
 
 tq_status check_head_sizes(const tq_batch &batch, tq_error *error) {
-    const int dim = least(batch.key_dim, batch.value_dim);
+    const int dim = tq_min(batch.key_dim, batch.value_dim);
     if (dim >= TQ_LEAST_DIM_FOR_LEVELS) return TQ_OK;
     return TQ_FAIL(error, TQ_ERROR_UNSUPPORTED,
                    "on this GPU, attention on blocks or pages needs heads of at least %d values, "
@@ -86,14 +86,14 @@ BatchPlan plan_batch(const Device &device, const tq_batch &batch) {
 }
 
 int64_t scratch_bytes_for(const tq_batch &batch, int splits) {
-    return tq_min<int64_t>(count_partials(batch), TQ_GPU_MOST_ROWS) * splits * kPartialBytes +
+    return tq_min<int64_t>(count_partials(batch), TQ_MOST_BATCH_ROWS) * splits * kPartialBytes +
            sizeof(Wide);
 }
 
 tq_status lay_out_partials(const tq_batch &batch, int splits, void *scratch, Partials &partials,
                            tq_error *error) {
     const int64_t count = count_partials(batch);
-    if (count > TQ_GPU_MOST_ROWS) {
+    if (count > TQ_MOST_BATCH_ROWS) {
         return TQ_FAIL(error, TQ_ERROR_UNSUPPORTED,
                        "the call has too many queries for one GPU launch; split it");
     }
@@ -105,8 +105,8 @@ tq_status lay_out_partials(const tq_batch &batch, int splits, void *scratch, Par
 }
 
 tq_status enqueue_attention(const Queue &queue, const BatchPlan &plan, const tq_batch &batch,
-                            const Partials &partials) {
-    const BatchArgs args = {batch, partials};
+                            const Partials &partials, bool continues) {
+    const BatchArgs args = {batch, partials, continues};
     return plan.is_prefill ? enqueue_general<TiledPrefillTeam>(queue, args)
                            : enqueue_general<TiledDecodeTeam>(queue, args);
 }
@@ -122,34 +122,25 @@ tq_status enqueue_combine(const Queue &queue, const tq_batch &batch, const Parti
                         kCombineThreads, 0, args, true);
 }
 
-int64_t batch_scratch_bytes(void *device, const tq_batch *batch) {
+int64_t batch_scratch_bytes(void *device, const tq_batch *batch, const tq_launch * /*launch*/) {
     const Device &own = *static_cast<const Device *>(device);
+    if (tq_is_in_pools(batch)) { // enough for any plan of these counts or smaller ones
+        return tq_max(scratch_bytes_for(*batch, 1) +
+                          own.multiprocessors * kSparePartials * kPartialBytes,
+                      fast::most_scratch_bytes(own, *batch));
+    }
     if (fast::serves(own, *batch)) return fast::scratch_bytes(own, *batch);
     return scratch_bytes_for(*batch, plan_batch(own, *batch).splits);
 }
 
 tq_status run_batch(void *device, tq_batch_operation operation, const tq_batch *batch,
                     const tq_launch *launch, tq_error *error) {
-    if (operation == TQ_BATCH_ATTEND) return attend_batch(device, *batch, launch, error);
-    return (operation == TQ_BATCH_APPEND ? append_batch : seal_batch)(device, *batch, launch,
-                                                                      error);
-}
-
-// It never falls as a count grows, so an engine can ask once, for its largest batch.
-int64_t paged_scratch_bytes(void *device, const tq_paged_plan *plan, const tq_paged_args *args,
-                            const tq_launch * /*launch*/) {
-    tq_batch batch;
-    tq_describe_paged(plan, args, &batch);
-    return tq_max(scratch_bytes_for(batch, 1) +
-                      multiprocessors(device) * kSparePartials * kPartialBytes,
-                  fast::most_scratch_bytes(*static_cast<const Device *>(device), batch));
-}
-
-tq_status paged(void *device, tq_batch_operation operation, const tq_paged_plan *plan,
-                const tq_paged_args *args, const tq_launch *launch, tq_error *error) {
-    tq_batch batch;
-    tq_describe_paged(plan, args, &batch);
-    return run_batch(device, operation, &batch, launch, error);
+    switch (operation) {
+    case TQ_BATCH_APPEND: return append_batch(device, *batch, launch, error);
+    case TQ_BATCH_SEAL: return seal_batch(device, *batch, launch, error);
+    case TQ_BATCH_DECODE: return decode_batch(device, *batch, launch, error);
+    default: return attend_batch(device, *batch, launch, error);
+    }
 }
 
 } // namespace tq::gpu

@@ -1,7 +1,7 @@
 // Attention over a tq_batch, for batch.cu and for tq_attend.
 #pragma once
 
-#include "gpu/describe_batch.h"
+#include "gpu/describe.h"
 #include "host/operations.h"
 #include "kernels/attention/partials.h"
 
@@ -15,10 +15,10 @@ struct BatchPlan {
     int splits;
 };
 
-// What fills the GPU with thread blocks that take these resources, if `most` fit its registers.
 // For a call that may meet codes.
 tq_status check_head_sizes(const tq_batch &batch, tq_error *error);
 
+// What fills the GPU with thread blocks that take these resources, if `most` fit its registers.
 int64_t count_residents(const Device &device, size_t shared_bytes, int most);
 // No plan has more splits. It depends only on the batch's tokens, heads and dimensions.
 int most_splits(const Device &device, const tq_batch &batch);
@@ -30,7 +30,7 @@ tq_status lay_out_partials(const tq_batch &batch, int splits, void *scratch, Par
 
 // Fills every split of the partials, which the second then joins into the output.
 tq_status enqueue_attention(const Queue &queue, const BatchPlan &plan, const tq_batch &batch,
-                            const Partials &partials);
+                            const Partials &partials, bool continues);
 tq_status enqueue_combine(const Queue &queue, const tq_batch &batch, const Partials &partials);
 
 } // namespace tq::gpu

@@ -1,7 +1,7 @@
 // Launches of the kernels in kernels/fast.
 #include "host/fast.h"
 
-#include "gpu/describe_batch.h"
+#include "gpu/describe.h"
 #include "kernels/fast/decode.h"
 #if TQ_HAS_TENSOR_CORES
 #include "kernels/fast/prefill.h"
@@ -141,10 +141,10 @@ Kernel decode_for(const tq_batch &batch) {
 
 // Pools and caches align their own rows. A float32 query would lose too much as float16.
 bool serves(const Device &device, const tq_batch &batch) {
-    const bool is_plain =
-        !batch.mask.data && !batch.alibi_slopes && !batch.mask_scales && batch.softcap == 0.0f;
+    const bool is_plain = !batch.has_blocks && !batch.mask.data && !batch.alibi_slopes &&
+                          !batch.mask_scales && batch.softcap == 0.0f;
     const int64_t rows = int64_t{batch.tokens} * batch.group * batch.kv_heads;
-    if (!is_plain || !has_one_block(batch) || rows > TQ_GPU_MOST_ROWS ||
+    if (!is_plain || !has_one_block(batch) || rows > TQ_MOST_BATCH_ROWS ||
         !fits(device, decode_for(batch)) || !has_aligned_rows(batch.first.sink_keys) ||
         !has_aligned_rows(batch.first.sink_values)) {
         return false;

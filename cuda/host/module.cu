@@ -133,12 +133,9 @@ tq_backend make_table() {
     table.attend = attend;
     table.merge = merge;
     table.append = append;
-    table.seal = seal;
     table.sum_keys = sum_keys;
     table.seal_tiled = seal_tiled;
     table.decode_tiled = decode_tiled;
-    table.paged_scratch_bytes = paged_scratch_bytes;
-    table.paged = paged;
     table.batch_scratch_bytes = batch_scratch_bytes;
     table.batch = run_batch;
     return table;

@@ -1,7 +1,6 @@
 // The entries of the back-end table for memory and kernels. backend/backend.h describes them.
 #pragma once
 
-#include "format/batch.h"
 #include "gpu/describe.h"
 #include "host/device.h"
 
@@ -33,26 +32,20 @@ tq_status merge(void *device, const tq_merge_args *args, const tq_launch *launch
 
 tq_status append(void *device, const tq_append_args *args, const tq_launch *launch,
                  tq_error *error);
-tq_status seal(void *device, const tq_seal_args *args, int64_t slot_bytes, const tq_launch *launch,
-               tq_error *error);
 tq_status sum_keys(void *device, const tq_rows *keys, int64_t heads, int64_t dim, double *sums,
                    void *stream, tq_error *error);
 
-tq_status seal_tiled(void *device, const tq_seal_tiled_args *args, bool keeps_means,
+tq_status seal_tiled(void *device, const tq_seal_tiled_args *args, int means,
                      const tq_launch *launch, tq_error *error);
 tq_status decode_tiled(void *device, const tq_decode_tiled_args *args, const tq_launch *launch,
                        tq_error *error);
 
-int64_t paged_scratch_bytes(void *device, const tq_paged_plan *plan, const tq_paged_args *args,
-                            const tq_launch *launch);
-tq_status paged(void *device, tq_batch_operation operation, const tq_paged_plan *plan,
-                const tq_paged_args *args, const tq_launch *launch, tq_error *error);
-
-int64_t batch_scratch_bytes(void *device, const tq_batch *batch);
+int64_t batch_scratch_bytes(void *device, const tq_batch *batch, const tq_launch *launch);
 tq_status run_batch(void *device, tq_batch_operation operation, const tq_batch *batch,
                     const tq_launch *launch, tq_error *error);
-// Two of its three operations.
+// Three of its four operations.
 tq_status append_batch(void *device, tq_batch batch, const tq_launch *launch, tq_error *error);
 tq_status seal_batch(void *device, tq_batch batch, const tq_launch *launch, tq_error *error);
+tq_status decode_batch(void *device, tq_batch batch, const tq_launch *launch, tq_error *error);
 
 } // namespace tq::gpu

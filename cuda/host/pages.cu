@@ -1,8 +1,7 @@
-// Launches of append, of sealing row pages, and of the guard's sums.
+// Launches of append, and of the guard's sums.
 #include "host/operations.h"
 #include "kernels/append.h"
 #include "kernels/key_sums.h"
-#include "kernels/seal.h"
 
 namespace tq::gpu {
 
@@ -20,19 +19,6 @@ tq_status append(void *device, const tq_append_args *work, const tq_launch *laun
     return run(device, launch, error, [&](const Queue &queue) {
         args.fault = queue.fault;
         return queue.launch(append_kernel, blocks, kAppendThreads, 0, args, true);
-    });
-}
-
-tq_status seal(void *device, const tq_seal_args *call, int64_t slot_bytes, const tq_launch *launch,
-               tq_error *error) {
-    tq_gpu_seal args;
-    tq_describe_seal(call, slot_bytes, &args);
-    return run(device, launch, error, [&](const Queue &queue) {
-        args.fault = queue.fault;
-        TQ_TRY(queue.launch(plan_page_kernel, call->kv_heads, kPlanThreads,
-                            statistics_bytes(args.key_dim), args));
-        return queue.launch(fill_page_kernel, call->kv_heads * blocks_of_token(args) * kFillGroups,
-                            kFillThreads, 0, args);
     });
 }
 

@@ -1,5 +1,5 @@
-// Launches that write and decode tiled pages.
-#include "gpu/describe_batch.h"
+// Launches that write and decode pages.
+#include "gpu/describe.h"
 #include "host/operations.h"
 #include "kernels/batch.h"
 #include "kernels/tiled_pages.h"
@@ -8,7 +8,7 @@ namespace tq::gpu {
 namespace {
 
 tq_status run_tiling(void (*kernel)(TilingArgs), void *device, TilingArgs &args,
-                     const tq_tiled_page *pages, int64_t heads, const tq_launch *launch,
+                     const tq_page *pages, int64_t heads, const tq_launch *launch,
                      tq_error *error) {
     return run(device, launch, error, [&](const Queue &queue) {
         args.fault = queue.fault;
@@ -23,17 +23,17 @@ tq_status run_tiling(void (*kernel)(TilingArgs), void *device, TilingArgs &args,
 }
 
 tq_status check_rows(const tq_batch &batch, tq_error *error) {
-    if (int64_t{batch.tokens} * batch.kv_heads <= TQ_GPU_MOST_ROWS) return TQ_OK;
+    if (int64_t{batch.tokens} * batch.kv_heads <= TQ_MOST_BATCH_ROWS) return TQ_OK;
     return TQ_FAIL(error, TQ_ERROR_UNSUPPORTED,
                    "the call has too many tokens for one GPU launch; split it");
 }
 
 } // namespace
 
-tq_status seal_tiled(void *device, const tq_seal_tiled_args *call, bool keeps_means,
+tq_status seal_tiled(void *device, const tq_seal_tiled_args *call, int means,
                      const tq_launch *launch, tq_error *error) {
     TilingArgs args = {};
-    tq_describe_seal_tiled(call, keeps_means, &args);
+    tq_describe_seal_tiled(call, means, &args);
     return run_tiling(seal_tiled_kernel, device, args, call->pages, call->kv_heads, launch, error);
 }
 
@@ -65,6 +65,16 @@ tq_status seal_batch(void *device, tq_batch batch, const tq_launch *launch, tq_e
         batch.fault = queue.fault;
         return queue.launch(seal_batch_kernel, tq_min<int64_t>(parts, multiprocessors(device)),
                             kTilingThreads, sizeof(TilingMemory), batch, true);
+    });
+}
+
+tq_status decode_batch(void *device, tq_batch batch, const tq_launch *launch, tq_error *error) {
+    const int64_t parts = int64_t{tq_most_decoded_stretches(&batch)} * batch.kv_heads *
+                          parts_of_page(batch.key_dim, batch.value_dim);
+    return run(device, launch, error, [&](const Queue &queue) {
+        batch.fault = queue.fault;
+        return queue.launch(decode_batch_kernel, parts, kTilingThreads, sizeof(TilingMemory), batch,
+                            true);
     });
 }
 

@@ -1,23 +1,23 @@
-// The kernels that take in the tokens of a tq_batch, and seal the pages that they make due.
+// The kernels that take in the tokens of a tq_batch, seal the pages that they make due, and decode.
 #pragma once
 
+#include "kernels/decode_part.h"
 #include "kernels/requests.h"
-#include "kernels/tiling.h"
+#include "kernels/seal_part.h"
 
 namespace tq::gpu {
 
 constexpr int kStoreThreads = 128;
 constexpr int kStoreRows = kStoreThreads / kOctet;
 
-TQ_DEVICE uint8_t *writable_row(const tq_token_rows &rows, int token) {
+TQ_DEVICE uint8_t *writable_row(const tq_side &rows, int token) {
     return const_cast<uint8_t *>(rows.data) + token * rows.stride;
 }
 
-// ---- Appending: an octet for each token of each head
-// ---------------------------------------------
+// ---- Appending: an octet for each token of each head ----
 
 // Returns the row's largest magnitude. An octet that has no row reads and writes nothing.
-TQ_DEVICE uint32_t store_row(const tq_kernel_rows &from, int head, int row, const tq_token_rows &to,
+TQ_DEVICE uint32_t store_row(const tq_kernel_rows &from, int head, int row, const tq_side &to,
                              int token, int dim, bool exists) {
     uint32_t largest = 0;
     TQ_NO_UNROLL
@@ -44,10 +44,10 @@ TQ_KERNEL(kStoreThreads, 1) append_batch_kernel(TQ_KERNEL_ARGUMENT tq_batch batc
 
     bool exists = row >= 0 && row < sequence.count;
     tq_place place = {};
-    tq_stretch to = {};
+    tq_page_view to = {};
     if (exists) {
         place = tq_exact_place(&batch, sequence, static_cast<int>(sequence.position) + row);
-        to = tq_stretch_at(&batch, sequence, request, head, place);
+        to = tq_view_at(&batch, sequence, request, head, place);
         exists = check_block(batch, request, to);
     }
     const int slot = place.tokens.begin;
@@ -55,17 +55,16 @@ TQ_KERNEL(kStoreThreads, 1) append_batch_kernel(TQ_KERNEL_ARGUMENT tq_batch batc
     const uint32_t value =
         store_row(sequence.values, head, row, to.values, slot, batch.value_dim, exists);
     if (key >= batch.key_limit) {
-        report(batch.fault, key < TQ_INFINITY_BITS ? TQ_FAULT_KEY_RANGE : TQ_FAULT_KEY, head,
-               token);
+        report(tq_fault_of(&batch, request),
+               key < TQ_INFINITY_BITS ? TQ_FAULT_KEY_RANGE : TQ_FAULT_KEY, head, token);
     }
     if (value >= batch.value_limit) {
-        report(batch.fault, value < TQ_INFINITY_BITS ? TQ_FAULT_VALUE_RANGE : TQ_FAULT_VALUE, head,
-               token);
+        report(tq_fault_of(&batch, request),
+               value < TQ_INFINITY_BITS ? TQ_FAULT_VALUE_RANGE : TQ_FAULT_VALUE, head, token);
     }
 }
 
-// ---- Sealing
-// -------------------------------------------------------------------------------------
+// ---- Sealing ----
 
 TQ_DEVICE int count_due_pages(const tq_batch &batch, int request) {
     if (request >= batch.requests) return 0;
@@ -81,24 +80,24 @@ TQ_DEVICE void seal_due_part(const tq_batch &batch, int request, int index) {
     const int start =
         sequence.tiled.begin + (sequence.due.begin + index / parts / batch.kv_heads) * TQ_PAGE;
     const auto memory_at = [&](const tq_place &place) {
-        return tq_stretch_at(&batch, sequence, request, head, place);
+        return tq_view_at(&batch, sequence, request, head, place);
     };
     // After the sinks, a page's rows lie in two blocks of an engine's window.
     const tq_place first = tq_exact_place(&batch, sequence, start);
-    const tq_stretch early = memory_at(first);
-    const tq_stretch late = memory_at(tq_exact_place(&batch, sequence, start + TQ_PAGE - 1));
-    const tq_stretch page = memory_at({TQ_IN_SEALED, start, {0, TQ_PAGE}});
+    const tq_page_view early = memory_at(first);
+    const tq_page_view late = memory_at(tq_exact_place(&batch, sequence, start + TQ_PAGE - 1));
+    const tq_page_view page = memory_at({TQ_IN_SEALED, start, {0, TQ_PAGE}});
     if (!check_block(batch, request, early) || !check_block(batch, request, late) ||
         !check_block(batch, request, page)) {
         return;
     }
     const Part part = find_part(page, head, index % parts, batch.key_dim, batch.value_dim);
     const int token = first.tokens.begin + own_token();
-    const tq_stretch from = token < TQ_PAGE ? early : late;
-    const tq_token_rows rows =
-        part.side == TQ_KEYS ? tq_token_rows{from.keys} : tq_token_rows{from.values};
-    seal_part(part, {writable_row(rows, token % TQ_PAGE), rows.format, start + own_token(), true},
-              false, batch.key_rotation, batch.fault);
+    const tq_page_view from = token < TQ_PAGE ? early : late;
+    const tq_side rows = part.side == TQ_KEYS ? tq_side{from.keys} : tq_side{from.values};
+    seal_part<false>(part,
+                     {writable_row(rows, token % TQ_PAGE), rows.format, start + own_token(), true},
+                     TQ_FRESH_MEANS, batch.key_rotation, tq_fault_of(&batch, request));
 }
 
 // In most steps of a large batch few pages are due, and only the device knows which. So a grid that
@@ -106,7 +105,7 @@ TQ_DEVICE void seal_due_part(const tq_batch &batch, int request, int index) {
 TQ_KERNEL(kTilingThreads, 1) seal_batch_kernel(TQ_KERNEL_ARGUMENT tq_batch batch) {
     await_earlier_kernels();
     report_bad_requests(batch, kTilingThreads);
-    if (tq_is_in_pools(&batch) && !tq_seals_pages(batch.pools.rule)) return;
+    if (!tq_seals_in(&batch)) return;
     int next = block_index();
     TQ_NO_UNROLL
     for (int base = 0; base < batch.requests; base += kWarp) {
@@ -123,6 +122,33 @@ TQ_KERNEL(kTilingThreads, 1) seal_batch_kernel(TQ_KERNEL_ARGUMENT tq_batch batch
             next -= count;
         }
     }
+}
+
+// ---- Decoding: the grid is stretches by heads by a page's parts ----
+
+TQ_KERNEL(kTilingThreads, 1) decode_batch_kernel(TQ_KERNEL_ARGUMENT tq_batch batch) {
+    await_earlier_kernels();
+    const int request = batch.decoded_request;
+    const tq_sequence sequence = tq_sequence_of(&batch, request);
+    if (!tq_can_decode(&batch, sequence)) return report(batch.fault, TQ_FAULT_REQUEST, request, 0);
+    const int parts = parts_of_page(batch.key_dim, batch.value_dim);
+    const int head = block_index() / parts % batch.kv_heads;
+    const int index = block_index() / parts / batch.kv_heads;
+    const tq_walk walk = tq_plan_decoding(&batch, sequence);
+    if (index >= tq_walk_length(walk)) return;
+    const tq_place place = tq_place_on_walk(walk, index);
+    const tq_page_view page = tq_view_at(&batch, sequence, request, head, place);
+    if (!check_block(batch, request, page)) return;
+
+    const Part part = find_part(page, head, block_index() % parts, batch.key_dim, batch.value_dim);
+    const bool is_keys = part.side == TQ_KEYS;
+    const tq_kernel_rows &rows = is_keys ? batch.first.keys : batch.first.values;
+    const int position =
+        place.position + clamped(own_token(), place.tokens.begin, place.tokens.end - 1);
+    const TokenRow row = {row_at(rows, head, position - batch.decoded.begin), rows.format, position,
+                          tq_contains(place.tokens, own_token())};
+    decode_part(part, row, is_keys ? batch.key_limit : batch.value_limit, batch.key_rotation,
+                tq_fault_of(&batch, request));
 }
 
 } // namespace tq::gpu

@@ -1,7 +1,7 @@
 // What an engine's batch may hold beside good requests: bad numbers, and padding.
 #pragma once
 
-#include "format/sequences.h"
+#include "format/walk.h"
 #include "kernels/rows.h"
 
 namespace tq::gpu {
@@ -18,6 +18,11 @@ TQ_DEVICE void report_bad_requests(const tq_batch &batch, int threads) {
     }
 }
 
+TQ_DEVICE void clear_lse(const tq_batch &batch, int head, int token) {
+    if (batch.first.lse)
+        batch.first.lse[int64_t{head} * batch.first.lse_stride + token] = -INFINITY;
+}
+
 // Every thread of a grid calls it, once earlier kernels are done. A warp clears a row at a time.
 TQ_DEVICE void clear_padding(const tq_batch &batch, int warps) {
     const tq_interval real = tq_real_tokens(&batch);
@@ -29,8 +34,10 @@ TQ_DEVICE void clear_padding(const tq_batch &batch, int warps) {
          index < int64_t{batch.tokens - real_count} * heads;
          index += int64_t{block_count()} * warps) {
         const int nth = static_cast<int>(index) / heads;
-        uint8_t *row =
-            row_at(output, index - nth * heads, nth < real.begin ? nth : nth + real_count);
+        const int head = static_cast<int>(index) - nth * heads;
+        const int token = nth < real.begin ? nth : nth + real_count;
+        if (lane_index() == 0) clear_lse(batch, head, token);
+        uint8_t *row = row_at(output, head, token);
         TQ_NO_UNROLL
         for (int i = lane_index(); i < batch.value_dim; i += kWarp) {
             store_value(row, output.format, i, 0.0f);
@@ -39,7 +46,7 @@ TQ_DEVICE void clear_padding(const tq_batch &batch, int warps) {
 }
 
 // Returns whether the stretch has memory.
-TQ_DEVICE bool check_block(const tq_batch &batch, int request, const tq_stretch &stretch) {
+TQ_DEVICE bool check_block(const tq_batch &batch, int request, const tq_page_view &stretch) {
     if (stretch.fault == TQ_FAULT_BLOCK)
         report(batch.fault, TQ_FAULT_BLOCK, request, stretch.entry);
     return stretch.values.data != nullptr;

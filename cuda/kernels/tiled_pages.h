@@ -1,7 +1,8 @@
-// The kernels of the stateless calls on tiled pages. The grid is heads by a page's parts.
+// The kernels of the stateless calls on pages. The grid is heads by a page's parts.
 #pragma once
 
-#include "kernels/tiling.h"
+#include "kernels/decode_part.h"
+#include "kernels/seal_part.h"
 
 namespace tq::gpu {
 
@@ -16,7 +17,7 @@ struct TilingArgs : tq_gpu_tiling {
 TQ_DEVICE Part own_part(const TilingArgs &args) {
     const int parts = parts_of_page(args.key_dim, args.value_dim);
     const int index = block_index() / parts;
-    return find_part(tq_view_tiled_page(args.pages[index], args.key_dim, args.value_dim, TQ_PAGE),
+    return find_part(tq_view_page(args.pages[index], args.key_dim, args.value_dim, TQ_PAGE, true),
                      args.first_head + index, block_index() % parts, args.key_dim, args.value_dim);
 }
 
@@ -31,13 +32,13 @@ TQ_DEVICE TokenRow own_row(const TilingArgs &args, const Part &part) {
 TQ_KERNEL(kTilingThreads, 1) seal_tiled_kernel(TQ_KERNEL_ARGUMENT TilingArgs args) {
     const Part part = own_part(args);
     const TokenRow row = own_row(args, part);
-    if (row.data) seal_part(part, row, args.keeps_means != 0, args.rotation, args.fault);
+    if (row.data) seal_part<true>(part, row, args.means, args.rotation, args.fault);
 }
 
 TQ_KERNEL(kTilingThreads, 1) decode_tiled_kernel(TQ_KERNEL_ARGUMENT TilingArgs args) {
     const Part part = own_part(args);
     const TokenRow row = own_row(args, part);
-    if (row.data) decode_part(part, row, args.rotation, args.fault);
+    if (row.data) decode_part(part, row, TQ_INFINITY_BITS, args.rotation, args.fault);
 }
 
 } // namespace tq::gpu

@@ -12,8 +12,6 @@
 #define TQ_MTL_COMMAND_PRODUCTS 0x1p36
 #endif
 
-TQ_STATIC_ASSERT(TQ_MTL_MAX_HEAD_DIM == TQ_MAX_HEAD_DIM);
-
 typedef struct attention_kernel {
     tq_mtl_kernel kernel;
     int rows;
@@ -33,7 +31,7 @@ static attention_kernel choose_kernel(const tq_mtl_batch *args) {
                                                {TQ_MTL_KERNEL_attend_16, MOST_ROWS, 2}};
     const tq_batch *batch = &args->batch;
     const int64_t rows = tq_mtl_groups(batch->tokens, batch->requests) * batch->group;
-    if (rows <= MOST_ROWS && args->segment_count == 0 && !batch->mask.data &&
+    if (rows <= MOST_ROWS && args->segment_count == 0 && !batch->has_blocks && !batch->mask.data &&
         !batch->alibi_slopes && batch->key_dim <= TQ_BLOCK && batch->value_dim <= TQ_BLOCK) {
         return decode[rows > 1];
     }
@@ -68,8 +66,8 @@ int64_t tq_mtl_scratch_bytes(void *device, const tq_attention_args *args, const 
     return scratch_bytes(args->query_heads * args->query_count, args->value_dim);
 }
 
-int64_t tq_mtl_batch_scratch_bytes(void *device, const tq_batch *batch) {
-    (void)device;
+int64_t tq_mtl_batch_scratch_bytes(void *device, const tq_batch *batch, const tq_launch *launch) {
+    (void)device, (void)launch;
     return scratch_bytes(query_rows(batch), batch->value_dim);
 }
 
@@ -96,7 +94,7 @@ static int64_t groups_in_one_command(const tq_batch *batch, int rows, int64_t st
 static tq_status attend(tq_mtl_device *device, tq_mtl_batch *args, tq_mtl_bytes segments,
                         int64_t stretches, const tq_launch *launch, tq_error *error) {
     const tq_batch *batch = &args->batch;
-    if (query_rows(batch) > TQ_GPU_MOST_ROWS) {
+    if (query_rows(batch) > TQ_MOST_BATCH_ROWS) {
         return TQ_FAIL(error, TQ_ERROR_UNSUPPORTED,
                        "the call has %" PRId64 " query rows, too many for Metal: split it",
                        query_rows(batch));
@@ -171,9 +169,8 @@ static tq_status attend_with_table(tq_mtl_device *device, const tq_attention_arg
         TQ_TRY(check_segment(device, &segments[i], error));
     }
     tq_mtl_batch call = {.segment_count = 0};
-    tq_describe_tiled_attention(args, &call.batch);
+    tq_describe_attention_batch(args, args->tiled, &call.batch);
     const int64_t stretches = call.batch.most_pages + tq_count_segment_stretches(args);
-    if (args->tiled.count == 0) call.batch.first.pages = NULL;
     if (!tq_describe_sinks(args, &call.batch)) call.segment_count = (int32_t)args->segment_count;
     return attend(device, &call, (tq_mtl_bytes){segments, list->bytes}, stretches, launch, error);
 }

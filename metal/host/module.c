@@ -56,11 +56,8 @@ __attribute__((visibility("default"))) const tq_backend *tq_module_backend(void)
                                        .attend = tq_mtl_attend,
                                        .merge = tq_mtl_merge_parts,
                                        .append = tq_mtl_append_tokens,
-                                       .seal = tq_mtl_seal_page,
                                        .seal_tiled = tq_mtl_seal_tiled,
                                        .decode_tiled = tq_mtl_decode_tiled,
-                                       .paged_scratch_bytes = tq_mtl_paged_scratch_bytes,
-                                       .paged = tq_mtl_paged,
                                        .import_buffer = tq_mtl_import,
                                        .batch_scratch_bytes = tq_mtl_batch_scratch_bytes,
                                        .batch = tq_mtl_run_batch};

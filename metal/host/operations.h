@@ -2,8 +2,7 @@
 #ifndef TQ_METAL_OPERATIONS_H
 #define TQ_METAL_OPERATIONS_H
 
-#include "format/sequences.h"
-#include "gpu/describe_batch.h"
+#include "gpu/describe.h"
 #include "host/device.h"
 
 tq_status tq_mtl_quantize(void *device, const tq_codec_args *args, const tq_launch *launch,
@@ -19,17 +18,11 @@ tq_status tq_mtl_merge_parts(void *device, const tq_merge_args *args, const tq_l
                              tq_error *error);
 tq_status tq_mtl_append_tokens(void *device, const tq_append_args *args, const tq_launch *launch,
                                tq_error *error);
-tq_status tq_mtl_seal_page(void *device, const tq_seal_args *args, int64_t slot_bytes,
-                           const tq_launch *launch, tq_error *error);
-tq_status tq_mtl_seal_tiled(void *device, const tq_seal_tiled_args *args, bool keeps_means,
+tq_status tq_mtl_seal_tiled(void *device, const tq_seal_tiled_args *args, int means,
                             const tq_launch *launch, tq_error *error);
 tq_status tq_mtl_decode_tiled(void *device, const tq_decode_tiled_args *args,
                               const tq_launch *launch, tq_error *error);
-int64_t tq_mtl_paged_scratch_bytes(void *device, const tq_paged_plan *plan,
-                                   const tq_paged_args *args, const tq_launch *launch);
-tq_status tq_mtl_paged(void *device, tq_batch_operation operation, const tq_paged_plan *plan,
-                       const tq_paged_args *args, const tq_launch *launch, tq_error *error);
-int64_t tq_mtl_batch_scratch_bytes(void *device, const tq_batch *batch);
+int64_t tq_mtl_batch_scratch_bytes(void *device, const tq_batch *batch, const tq_launch *launch);
 tq_status tq_mtl_run_batch(void *device, tq_batch_operation operation, const tq_batch *batch,
                            const tq_launch *launch, tq_error *error);
 

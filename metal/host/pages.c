@@ -29,28 +29,8 @@ tq_status tq_mtl_append_tokens(void *device, const tq_append_args *args, const t
     return tq_mtl_run(device, &work, launch, error);
 }
 
-tq_status tq_mtl_seal_page(void *device, const tq_seal_args *args, int64_t slot_bytes,
-                           const tq_launch *launch, tq_error *error) {
-    TQ_MTL_REQUIRE_MEMORY(keys.data);
-    TQ_MTL_REQUIRE_MEMORY(values.data);
-    TQ_MTL_REQUIRE_MEMORY(query_sums);
-    TQ_MTL_REQUIRE_MEMORY(output);
-    TQ_MTL_REQUIRE_MEMORY(pages);
-    tq_gpu_seal seal;
-    tq_describe_seal(args, slot_bytes, &seal);
-    const int64_t groups = tq_max(tq_mtl_row_groups(TQ_PAGE, seal.key_dim),
-                                  tq_mtl_row_groups(TQ_PAGE, seal.value_dim));
-    const int blocks = tq_block_count(seal.key_dim) + tq_block_count(seal.value_dim);
-    const tq_mtl_work work = {
-        .arguments = {&seal, sizeof seal},
-        .fault = &seal.fault,
-        .steps = {{TQ_MTL_KERNEL_measure_page, {args->kv_heads, 1, 1}},
-                  {TQ_MTL_KERNEL_fill_page, {groups, args->kv_heads, blocks}}}};
-    return tq_mtl_run(device, &work, launch, error);
-}
-
 static tq_status run_tiling(tq_mtl_device *device, tq_mtl_kernel kernel, tq_gpu_tiling *args,
-                            const tq_tiled_page *pages, int64_t kv_heads, const tq_launch *launch,
+                            const tq_page *pages, int64_t kv_heads, const tq_launch *launch,
                             tq_error *error) {
     TQ_MTL_REQUIRE_MEMORY(keys.data);
     TQ_MTL_REQUIRE_MEMORY(values.data);
@@ -66,10 +46,10 @@ static tq_status run_tiling(tq_mtl_device *device, tq_mtl_kernel kernel, tq_gpu_
     return tq_mtl_run(device, &work, launch, error);
 }
 
-tq_status tq_mtl_seal_tiled(void *device, const tq_seal_tiled_args *args, bool keeps_means,
+tq_status tq_mtl_seal_tiled(void *device, const tq_seal_tiled_args *args, int means,
                             const tq_launch *launch, tq_error *error) {
     tq_gpu_tiling tiling;
-    tq_describe_seal_tiled(args, keeps_means, &tiling);
+    tq_describe_seal_tiled(args, means, &tiling);
     return run_tiling(device, TQ_MTL_KERNEL_seal_tiled, &tiling, args->pages, args->kv_heads,
                       launch, error);
 }

@@ -84,17 +84,18 @@ kernel void append_batch(constant tq_mtl_batch &args [[buffer(0)]],
     const int row = int(token) - owner.sequence.start;
     const tq_place place =
         tq_exact_place(&batch, owner.sequence, int(owner.sequence.position) + row);
-    const tq_stretch stretch = stretch_at(batch, owner, place);
+    const tq_page_view stretch = stretch_at(batch, owner, place);
     if (stretch.values.data == 0) return;
 
     const bool is_key = int(group.z) == TQ_KEYS;
-    const tq_token_rows to = is_key ? stretch.keys : stretch.values;
-    const tq_token_rows from =
+    const tq_side to = is_key ? stretch.keys : stretch.values;
+    const tq_side from =
         tq_rows_of_head(is_key ? owner.sequence.keys : owner.sequence.values, owner.head, row);
     const uint refused =
         move_row(to.data + uint64_t(place.tokens.begin * to.stride), to.format, from.data,
                  from.format, is_key ? batch.key_dim : batch.value_dim,
                  is_key ? batch.key_limit : batch.value_limit, int(rank % TQ_MTL_SIMD_WIDTH));
     if (refused == 0) return;
-    report(batch.fault, fault_of(int(group.z), refused < TQ_INFINITY_BITS), owner.head, token);
+    report(tq_fault_of(&batch, owner.request), fault_of(int(group.z), refused < TQ_INFINITY_BITS),
+           owner.head, token);
 }

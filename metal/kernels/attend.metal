@@ -25,8 +25,8 @@ template <int ROWS> inline void update_softmax(threadgroup Workspace<ROWS> &work
 
 /* Adds up the turns' sums of one row, and stores its result for this split. */
 template <int ROWS>
-inline void finish_row(constant tq_mtl_batch &args, threadgroup Workspace<ROWS> &work, Task task,
-                       int index, float4 sum, int space, int split, Share share, int rank) {
+inline void finish_row(constant tq_mtl_batch &args, threadgroup Workspace<ROWS> &work, int index,
+                       float4 sum, int space, int split, Share share, int rank) {
     if (work.rows[index].head < 0) return;
     work.exchange[rank] = sum;
     threadgroup_barrier(mem_flags::mem_threadgroup);
@@ -42,7 +42,7 @@ inline void finish_row(constant tq_mtl_batch &args, threadgroup Workspace<ROWS> 
     threadgroup const Softmax &row = work.softmax[index];
     if (row.total != 0.0f) sum = sum * (1.0f / row.total);
     sum = move_sum(sum, space, PLAIN_SPACE, args.batch.value_rotation, share.place);
-    store_split(args, task, work.rows[index], split, sum, row.peak, row.total, share.place);
+    store_split(args, work.rows[index], split, sum, row.peak, row.total, share.place);
 }
 
 /* Those that some row of the task may see. Rows go query by query, so they see nearly the same. */
@@ -108,7 +108,7 @@ inline void attend(constant tq_mtl_batch &args, constant tq_gpu_segment *segment
         until_turn = index - stretches.end;
     }
     UNROLLED for (int row = 0; row < ROWS; row++) {
-        finish_row(args, work, task, row, sums[row], space, split, share, rank);
+        finish_row(args, work, row, sums[row], space, split, share, rank);
     }
 }
 

@@ -1,5 +1,5 @@
 /* What the kernels of a batch share: finding a sequence, and the memory of its tokens. */
-#include "format/sequences.h"
+#include "format/walk.h"
 #include "kernels/rows.metal"
 
 /* One KV head of one request. */
@@ -21,9 +21,9 @@ inline Owner open_token(constant tq_batch &batch, int64_t token, int head) {
     return owner;
 }
 
-inline tq_stretch stretch_at(constant tq_batch &batch, Owner owner, tq_place place) {
-    const tq_stretch stretch =
-        tq_stretch_at(&batch, owner.sequence, owner.request, owner.head, place);
+inline tq_page_view stretch_at(constant tq_batch &batch, Owner owner, tq_place place) {
+    const tq_page_view stretch =
+        tq_view_at(&batch, owner.sequence, owner.request, owner.head, place);
     if (stretch.fault == TQ_FAULT_BLOCK) {
         report(batch.fault, TQ_FAULT_BLOCK, owner.request, stretch.entry);
     }

@@ -24,15 +24,10 @@ inline uint64_t page_row(PageRows rows, int token) {
 struct Channel {
     PageRows rows;
     int index;
-    float mean;
 };
 
 inline float channel_value(Channel channel, int token) {
     return load_value(page_row(channel.rows, token), channel.rows.format, channel.index);
-}
-
-inline float centred_value(Channel channel, int token) {
-    return tq_centre(channel_value(channel, token), channel.mean);
 }
 
 /* Taken in bit-reversed order, the halving tree over 128 terms joins neighbours, so one thread can
@@ -45,16 +40,4 @@ inline void add_to_tree(thread float *pending, uint step, float term) {
     int level = 0;
     for (; (step >> level & 1) != 0; level++) term = tq_flush(pending[level] + term);
     pending[level] = term;
-}
-
-/* The mean of a channel's centred values, or of their prescaled squares. The squares are never
- * small enough for the flush to change them. */
-inline float mean_over_tokens(Channel channel, bool squares, int exponent) {
-    float pending[TQ_TREE_LEVELS];
-    for (uint i = 0; i < TQ_PAGE; i++) {
-        float term = centred_value(channel, term_in_tree(i));
-        if (squares) term = tq_prescale(term, exponent) * tq_prescale(term, exponent);
-        add_to_tree(pending, i, term);
-    }
-    return tq_flush(pending[TQ_TREE_LEVELS - 1] * tq_power_of_two(-7));
 }

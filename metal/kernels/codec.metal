@@ -35,15 +35,10 @@ kernel void dequantize_rows(constant tq_gpu_codec &args [[buffer(0)]],
     const Place place = team_place(args.dim, group.y, int(rank));
     if (row >= args.count || !in_team(place)) return;
 
-    const int format = args.input.format;
-    const uint64_t block = block_address(row_address(args.input, 0, row), format, place.block);
-    float4 sum = float4(0.0f);
-    for (int index = 0; index < tq_planes_per_block(format); index++) {
-        const Plane plane = open_plane(block, format, place.size, index);
-        if (!tq_is_finite(plane.scale)) report(args.fault, TQ_FAULT_SCALE, TQ_FAULT_NO_HEAD, row);
-        const float4 centroids = unpack_quartet(books, plane, place.quartet) * plane.factor;
-        sum = flush(sum + decode_plane(centroids, plane.scale, args.rotation.planes[index], place));
-    }
+    bool finite = true;
+    const float4 sum = dequantize_block(books, row_address(args.input, 0, row), args.input.format,
+                                        args.rotation, place, finite);
+    if (!finite) report(args.fault, TQ_FAULT_SCALE, TQ_FAULT_NO_HEAD, row);
     store_quartet(row_address(args.output, 0, row), args.output.format, first_channel(place),
                   args.dim, saturate_to(args.output.format, sum));
 }

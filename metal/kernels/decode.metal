@@ -1,4 +1,4 @@
-/* Decode on tiled pages: a few query rows, heads of one block, and no mask.
+/* Decode on pages in tiles: a few query rows, heads of one block, and no mask.
  *
  * Each SIMD group takes whole pages by itself, so the loop has no threadgroup barrier. A thread
  * holds four neighbouring outputs of a product, whose words it loads 16 bytes at a time:
@@ -169,7 +169,7 @@ inline void sum_tiles(constant tq_batch &batch, threadgroup const Codebooks &boo
     UNROLLED for (int i = 0; i < TQ_MTL_QUARTET; i++) {
         const int token = lane * TQ_MTL_QUARTET + i;
         if (!tq_contains(tokens.held, token)) scales[i] = 0.0f;
-        if (!tq_is_finite(scales[i])) blame_value(batch, tokens, token);
+        if (!tq_is_finite(scales[i])) blame_value(tokens, token);
     }
     UNROLLED for (int row = 0; row < ROWS; row++) weights[row] =
         weights[row] * scales * tiles.factor;
@@ -181,7 +181,7 @@ inline void sum_tiles(constant tq_batch &batch, threadgroup const Codebooks &boo
                    tq_interval{first, first + place.size}, sums);
 
     float4 means = first == 0 ? load_means(tiles, place) : float4(0.0f);
-    if (!all_finite(means)) blame_value(batch, tokens, tokens.held.begin);
+    if (!all_finite(means)) blame_value(tokens, tokens.held.begin);
     means = move_sum(means, PLAIN_SPACE, 0, batch.value_rotation, place);
     UNROLLED for (int row = 0; row < ROWS; row++) sums[row] =
         fma(means, float4(added[row]), sums[row]);
@@ -196,7 +196,7 @@ inline void sum_rows(constant tq_batch &batch, threadgroup Factors<ROWS> &factor
          token += TQ_MTL_SIMD_WIDTH / team_width(place)) {
         const float4 value = load_quartet(token_address(tokens.values, token), tokens.values.format,
                                           first_channel(place), batch.value_dim);
-        if (!all_finite(value)) blame_value(batch, tokens, token);
+        if (!all_finite(value)) blame_value(tokens, token);
         UNROLLED for (int row = 0; row < ROWS; row++) {
             const float weight = reinterpret_cast<threadgroup float *>(factors.rows[row])[token];
             sums[row] = fma(value, float4(weight), sums[row]);
@@ -239,8 +239,8 @@ inline void take_page(constant tq_batch &batch, threadgroup Decoding<ROWS> &work
 
 /* Joins what the SIMD groups found for one row. A team calls this. */
 template <int ROWS>
-inline void join_row(constant tq_mtl_batch &args, threadgroup const Decoding<ROWS> &work, Task task,
-                     int row, int split, Place place) {
+inline void join_row(constant tq_mtl_batch &args, threadgroup const Decoding<ROWS> &work, int row,
+                     int split, Place place) {
     float peak = -INFINITY;
     for (int i = 0; i < TQ_MTL_SIMD_GROUPS; i++) peak = fmax(peak, work.peaks[row][i]);
     float total = 0.0f;
@@ -253,7 +253,7 @@ inline void join_row(constant tq_mtl_batch &args, threadgroup const Decoding<ROW
         }
     }
     if (total != 0.0f) sum = sum * (1.0f / total);
-    store_split(args, task, work.queries[row], split, sum, peak, total, place);
+    store_split(args, work.queries[row], split, sum, peak, total, place);
 }
 
 template <int ROWS>
@@ -296,7 +296,7 @@ inline void decode(constant tq_mtl_batch &args, threadgroup Decoding<ROWS> &work
     publish(work.factors[own], running.sums, lane);
     threadgroup_barrier(mem_flags::mem_threadgroup);
     if (own < task.rows.end - task.rows.begin && lane < team_width(place)) {
-        join_row(args, work, task, own, int(group.z), place);
+        join_row(args, work, own, int(group.z), place);
     }
 }
 

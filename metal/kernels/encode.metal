@@ -87,6 +87,21 @@ inline float4 decode_plane(float4 centroids, float scale, constant tq_kernel_sig
     return flush(saturate_to(TQ_F32, unit * scale));
 }
 
+/* The team's block of `row`. Clears `finite` if a scale is not. */
+inline float4 dequantize_block(threadgroup const Codebooks &books, uint64_t row, int format,
+                               constant tq_kernel_rotation &rotation, Place place,
+                               thread bool &finite) {
+    const uint64_t block = block_address(row, format, place.block);
+    float4 sum = float4(0.0f);
+    for (int index = 0; index < tq_planes_per_block(format); index++) {
+        const Plane plane = open_plane(block, format, place.size, index);
+        finite = finite && tq_is_finite(plane.scale);
+        const float4 centroids = unpack_quartet(books, plane, place.quartet) * plane.factor;
+        sum = flush(sum + decode_plane(centroids, plane.scale, rotation.planes[index], place));
+    }
+    return saturate_to(TQ_F32, sum);
+}
+
 inline void store_codes(uint64_t address, uint codes, int bits, int quartet) {
     switch (bits) {
     case 8: at<uint>(address)[quartet] = codes; return;

@@ -16,7 +16,7 @@ using namespace metal;
 #include "kernels/attend.metal"
 #include "kernels/codec.metal"
 #include "kernels/decode.metal"
+#include "kernels/decode_pages.metal"
 #include "kernels/dot.metal"
 #include "kernels/merge.metal"
 #include "kernels/seal.metal"
-#include "kernels/seal_tiled.metal"

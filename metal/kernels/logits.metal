@@ -5,28 +5,28 @@ inline float head_option(uint64_t options, int head, float absent) {
     return options != 0 ? at<const float>(options)[head] : absent;
 }
 
-inline float mask_bias(constant tq_batch &batch, int head, int query, int64_t position) {
+inline float mask_bias(constant tq_batch &batch, int head, int query, int64_t position,
+                       uint64_t fault) {
     const uint64_t row = row_address(batch.mask, head, query);
     if (batch.mask.format == TQ_BOOLEAN_MASK) {
         return at<const uchar>(row)[position] != 0 ? 0.0f : -INFINITY;
     }
     const float entry = load_value(row, batch.mask.format, int(position));
     if (entry == -INFINITY) return entry;
-    if (!tq_is_finite(entry)) report(batch.fault, TQ_FAULT_MASK, head, query);
+    if (!tq_is_finite(entry)) report(fault, TQ_FAULT_MASK, head, query);
     return entry * head_option(batch.mask_scales, head, 1.0f);
 }
 
 /* What is added to a score; minus infinity if the key is hidden. */
-inline float logit_bias(constant tq_batch &batch, threadgroup const Query &query, int position) {
+inline float logit_bias(constant tq_batch &batch, threadgroup const Query &query, int position,
+                        uint64_t fault) {
     if (!in_reach(query, position)) return -INFINITY;
     const float masked =
-        batch.mask.data != 0 ? mask_bias(batch, query.head, query.index, position) : 0.0f;
+        batch.mask.data != 0 ? mask_bias(batch, query.head, query.token, position, fault) : 0.0f;
     if (batch.alibi_slopes == 0 || masked == -INFINITY) return masked;
     const int64_t age = int64_t(query.position) - position;
     return masked - at<const float>(batch.alibi_slopes)[query.head] * fabs(float(age));
 }
-
-inline bool has_key_means(Tokens tokens) { return tokens.means != 0 || has_tiles(tokens, TQ_KEYS); }
 
 /* Brings one block of a query into the space of the keys' plane, unless it is still there from the
  * last stretch. A SIMD group calls this. */
@@ -35,10 +35,8 @@ inline void prepare_query(constant tq_batch &batch, threadgroup Workspace<ROWS> 
                           Tokens tokens, int plane, bool is_prepared, Place place) {
     const float4 query = load_query(batch, work.rows[row], place);
     const bool is_used = work.rows[row].head >= 0;
-    if (is_used && plane == 0 && has_key_means(tokens)) {
-        const float4 means =
-            tokens.tiled ? load_means(key_tiles(batch, tokens, place.block), place)
-                         : load_quartet(tokens.means, TQ_BF16, first_channel(place), batch.key_dim);
+    if (is_used && plane == 0 && has_means(tokens, TQ_KEYS)) {
+        const float4 means = load_means(tokens.keys, batch.key_dim, place);
         const float sum = tree(query * means, place);
         threadgroup float &score = work.softmax[row].mean_score;
         if (place.quartet == 0) score = place.block == 0 ? sum : score + sum;
@@ -111,9 +109,10 @@ inline bool find_biases(constant tq_batch &batch, threadgroup Workspace<ROWS> &w
                         int token) {
     bool seen = false;
     for (int row = 0; row < ROWS; row++) {
-        const float added = tq_contains(tokens.held, token)
-                                ? logit_bias(batch, work.rows[row], tokens.position + token)
-                                : -INFINITY;
+        const float added =
+            tq_contains(tokens.held, token)
+                ? logit_bias(batch, work.rows[row], tokens.position + token, tokens.fault)
+                : -INFINITY;
         row_weights(work, row)[token] = added;
         seen = seen || added != -INFINITY;
     }
@@ -131,7 +130,7 @@ inline void make_logits(constant tq_batch &batch, threadgroup Workspace<ROWS> &w
         threadgroup float &logit = row_weights(work, row)[token];
         if (logit == -INFINITY) continue;
         const float score =
-            scores[row] + (has_key_means(tokens) ? work.softmax[row].mean_score : 0.0f);
+            scores[row] + (has_means(tokens, TQ_KEYS) ? work.softmax[row].mean_score : 0.0f);
         finite = finite && tq_is_finite(score);
         logit += cap_score(score, batch.softcap);
     }

@@ -74,11 +74,12 @@ inline bool is_option_finite(uint64_t options, int head) {
 
 /* For a token of no request, which only a batch in pools has. */
 inline void clear_padding(constant tq_batch &batch, int head, int token, int lane) {
-    const tq_token_rows row =
-        tq_rows_of_head(TQ_COPY(tq_kernel_rows, batch.first.output), head, token);
+    const tq_side row = tq_rows_of_head(TQ_COPY(tq_kernel_rows, batch.first.output), head, token);
     for (int first = lane * TQ_MTL_QUARTET; first < batch.value_dim; first += TQ_BLOCK) {
         store_quartet(row.data, row.format, first, batch.value_dim, float4(0.0f));
     }
+    if (lane != 0 || batch.first.lse == 0) return;
+    at<float>(batch.first.lse)[int64_t(head) * batch.first.lse_stride + token] = -INFINITY;
 }
 
 /* The grid is groups of tokens by query heads. */
@@ -89,22 +90,24 @@ kernel void join_splits(constant tq_mtl_batch &args [[buffer(0)]],
     const int lane = int(rank % TQ_MTL_SIMD_WIDTH);
     const int head = int(group.y);
     const int64_t token = int64_t(group.x) * TQ_MTL_SIMD_GROUPS + rank / TQ_MTL_SIMD_WIDTH;
-    const tq_sequence own = open_token(batch, token, head / batch.group).sequence;
+    const Owner owner = open_token(batch, token, head / batch.group);
+    const tq_sequence own = owner.sequence;
     if (own.count == 0) {
         if (token < batch.tokens) clear_padding(batch, head, int(token), lane);
         return;
     }
 
+    const uint64_t fault = tq_fault_of(&batch, owner.request);
     const float sink = own.sink_logits != 0 ? at<const float>(own.sink_logits)[head] : -INFINITY;
     if (!is_logit(sink) || !is_option_finite(batch.alibi_slopes, head) ||
         !is_option_finite(batch.mask_scales, head)) {
-        report(batch.fault, TQ_FAULT_HEAD_OPTION, head, 0);
+        report(fault, TQ_FAULT_HEAD_OPTION, head, 0);
         return;
     }
     const int query = int(token) - own.start;
     if (!simd_all(is_row_finite(tq_rows_of_head(own.queries, head, query).data, own.queries.format,
                                 batch.key_dim, lane))) {
-        report(batch.fault, TQ_FAULT_QUERY, head, token);
+        report(fault, TQ_FAULT_QUERY, head, token);
         return;
     }
     const uint64_t skipped = uint64_t(first_split(args, token, head)) * sizeof(float);
@@ -112,7 +115,7 @@ kernel void join_splits(constant tq_mtl_batch &args [[buffer(0)]],
                                         args.split_lse + skipped, args.splits, batch.value_dim};
     const float lse = combine(parts, sink, tq_rows_of_head(own.output, head, query).data,
                               own.output.format, batch.value_dim, lane);
-    if (!is_logit(lse)) report(batch.fault, TQ_FAULT_OVERFLOW, head, token);
+    if (!is_logit(lse)) report(fault, TQ_FAULT_OVERFLOW, head, token);
     if (lane == 0 && own.lse != 0) at<float>(own.lse)[int64_t(head) * own.lse_stride + query] = lse;
 }
 

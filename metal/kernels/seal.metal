@@ -1,182 +1,195 @@
-/* Sealing a row page, step for step as docs/format.md has it. measure_page chooses each head's key
- * format and writes its entry, means and balances. fill_page then writes the rows. */
-#include "kernels/channels.metal"
-#include "kernels/codec.metal"
+/* Writing rows into pages, step for step as docs/format.md has it. */
+#include "kernels/page_blocks.metal"
 
-struct Measures {
-    float key_squares[TQ_MTL_MAX_HEAD_DIM];
-    ushort means[TQ_MTL_MAX_HEAD_DIM];
-    uint peaks[8];
-    float key_total;
-    float query_total;
-    int key_format;
-    float logit_error;
+struct Sealing {
+    Codebooks centroids;
+    float means[TQ_BLOCK];
+    float lengths[TQ_PAGE];
+    uchar codes[TQ_PAGE][TQ_BLOCK];
 };
 
-static_assert(sizeof(Measures) == TQ_MTL_MEASURE_BYTES, "the host reserves this much");
+static_assert(sizeof(Sealing) == TQ_MTL_SEAL_BYTES, "the host reserves this much");
 
-inline Channel open_channel(constant tq_gpu_seal &args, int head, int index, float mean) {
-    return Channel{page_rows(args.keys, head, tq_interval{0, TQ_PAGE}), index, mean};
-}
-
-/* Finds the means, and returns the even exponent of the centred keys. */
-inline int centre(constant tq_gpu_seal &args, threadgroup Measures &measures, int head, int rank) {
-    uint largest = 0;
-    for (int index = rank; index < args.key_dim; index += TQ_MTL_THREADS) {
-        Channel channel = open_channel(args, head, index, 0.0f);
-        for (int token = 0; token < TQ_PAGE; token++) {
-            /* It would spoil the mean, and so every row: it is named before they are. */
-            if (!tq_is_finite(centred_value(channel, token)))
-                report(args.fault, TQ_FAULT_KEY, head, token);
+/* Refuses what cannot be sealed before it spoils the mean, and so every row. An exact side needs no
+ * more than this. */
+inline void take_in_channel(uint64_t fault, PageBlock block, Channel channel) {
+    const tq_interval tokens = channel.rows.tokens;
+    for (int token = tokens.begin; token < tokens.end; token++) {
+        const float value = channel_value(channel, token);
+        if (tq_magnitude(value) >= tq_seal_limit(block.format)) {
+            report(fault, fault_of(block.side, tq_is_finite(value)), block.head,
+                   token - tokens.begin);
+            return;
         }
-        measures.means[index] = tq_to_bf16(mean_over_tokens(channel, false, 0));
-        channel.mean = tq_from_bf16(measures.means[index]);
-        for (int token = 0; token < TQ_PAGE; token++) {
-            largest = max(largest, tq_magnitude(centred_value(channel, token)));
+        if (!tq_is_quantized(block.format)) {
+            store_value(stored_row(block, token), block.format, channel.index, value);
         }
     }
-    largest = simd_max(largest);
-    if (rank % TQ_MTL_SIMD_WIDTH == 0) measures.peaks[rank / TQ_MTL_SIMD_WIDTH] = largest;
-    threadgroup_barrier(mem_flags::mem_threadgroup);
-    for (int i = 0; i < TQ_MTL_SIMD_GROUPS; i++) largest = max(largest, measures.peaks[i]);
-    return tq_centred_exponent(largest);
 }
 
-inline tq_energies energies_of(constant tq_gpu_seal &args, threadgroup const Measures &measures,
-                               int head, int channel) {
-    const float query =
-        args.query_sums == 0
-            ? tq_query_energy(args.scale)
-            : precise::divide(at<const float>(args.query_sums)[head * args.key_dim + channel],
-                              args.observed);
-    return tq_energies{measures.key_squares[channel], query};
-}
-
-/* Sets the totals, and guards the keys. One thread does this, as the sums run in order. */
-inline void choose_format(constant tq_gpu_seal &args, threadgroup Measures &measures, int head,
-                          int exponent) {
-    const int dim = args.key_dim;
-    tq_energies totals = {0.0f, 0.0f};
-    for (int channel = 0; channel < dim; channel++) {
-        totals = tq_add_energies(totals, energies_of(args, measures, head, channel));
+/* The sum of the magnitudes in one block of a row. */
+inline float row_length(PageBlock block, PageRows from, int token) {
+    float pending[TQ_TREE_LEVELS];
+    for (uint i = 0; i < TQ_BLOCK; i++) {
+        const Channel channel = Channel{from, block.place.block * TQ_BLOCK + term_in_tree(i)};
+        const float value =
+            channel.index < block.dim ? tq_flush(channel_value(channel, token)) : 0.0f;
+        add_to_tree(pending, i, tq_float_of(tq_magnitude(value)));
     }
-    tq_energies balanced = {0.0f, 0.0f};
-    for (int channel = 0; channel < dim; channel++) {
-        const tq_energies own = energies_of(args, measures, head, channel);
-        balanced =
-            tq_add_energies(balanced, tq_balance_channel(own, totals, dim, exponent).energies);
-    }
-    const float spread = tq_spread(totals, balanced, dim, exponent);
-    measures.key_total = totals.key;
-    measures.query_total = totals.query;
-    measures.key_format =
-        tq_guard(TQ_ROW_LADDER, args.key_format, args.keys.format, spread, args.max_logit_error);
-    measures.logit_error = tq_predicted_error(measures.key_format, spread);
+    return pending[TQ_TREE_LEVELS - 1];
 }
 
-inline uint64_t means_address(constant tq_gpu_seal &args, uint64_t page, int key_format) {
-    return page + uint64_t(tq_page_means_offset(key_format, args.key_dim, args.value_format,
-                                                args.value_dim));
+inline float weighted_mean(threadgroup const Sealing &work, Channel channel) {
+    float shortest = work.lengths[0];
+    for (int token = 1; token < TQ_PAGE; token++) shortest = min(shortest, work.lengths[token]);
+    float pending[TQ_TREE_LEVELS];
+    float total = 0.0f;
+    for (uint i = 0; i < TQ_PAGE; i++) {
+        const int token = term_in_tree(i);
+        const float share = tq_share_of_mean(work.lengths[token], shortest);
+        add_to_tree(pending, i, tq_term_of_mean(channel_value(channel, token), share));
+        total += share;
+    }
+    return tq_flush(tq_divide(pending[TQ_TREE_LEVELS - 1], total));
 }
 
-inline void store_conditioning(constant tq_gpu_seal &args, threadgroup const Measures &measures,
-                               uint64_t page, int head, int exponent, int rank) {
-    device ushort *means = at<ushort>(means_address(args, page, measures.key_format));
-    const int dim = args.key_dim;
-    device ushort *balances = means + tq_page_means_bytes(dim) / 2;
-    const tq_energies totals = {measures.key_total, measures.query_total};
-    for (int channel = rank; channel < dim; channel += TQ_MTL_THREADS) {
-        const tq_energies own = energies_of(args, measures, head, channel);
-        means[channel] = measures.means[channel];
-        balances[channel] = tq_balance_channel(own, totals, dim, exponent).stored;
-    }
-    if (2 * dim + rank < tq_page_conditioning_bytes(dim) / 2) means[2 * dim + rank] = 0;
-}
-
-inline void store_entry(constant tq_gpu_seal &args, int head, uint64_t address, int key_format,
-                        bool conditioned, float logit_error) {
-    device tq_gpu_page &page = at<tq_gpu_page>(args.pages)[head];
-    page.data = address;
-    page.logit_error = logit_error;
-    page.key_format = uint8_t(key_format);
-    page.value_format = uint8_t(args.value_format);
-    page.conditioned = uint8_t(conditioned);
-    page.reserved = 0;
-}
-
-/* A threadgroup for each head. */
-kernel void measure_page(constant tq_gpu_seal &args [[buffer(0)]],
-                         threadgroup Measures &measures [[threadgroup(0)]],
-                         uint3 group [[threadgroup_position_in_grid]],
-                         uint rank [[thread_index_in_threadgroup]]) {
-    const int head = int(group.x);
-    const uint64_t page = args.output + uint64_t(head * args.slot_bytes);
-    if (args.condition_keys == 0 || !tq_is_quantized(args.key_format)) {
-        if (rank == 0) store_entry(args, head, page, args.key_format, false, 0.0f);
-        return;
-    }
-    const int exponent = centre(args, measures, head, int(rank));
-    for (int index = int(rank); index < args.key_dim; index += TQ_MTL_THREADS) {
-        const Channel channel =
-            open_channel(args, head, index, tq_from_bf16(measures.means[index]));
-        measures.key_squares[index] = mean_over_tokens(channel, true, exponent);
-    }
-    threadgroup_barrier(mem_flags::mem_threadgroup);
-    if (rank == 0) choose_format(args, measures, head, exponent);
-    threadgroup_barrier(mem_flags::mem_threadgroup);
-
-    const bool conditioned = tq_is_quantized(measures.key_format);
-    if (conditioned) store_conditioning(args, measures, page, head, exponent, int(rank));
-    if (rank == 0) {
-        store_entry(args, head, page, measures.key_format, conditioned, measures.logit_error);
-    }
-}
-
-inline float4 condition(float4 key, uint64_t means, int first, int dim) {
-    const float4 centres = load_quartet(means, TQ_BF16, first, dim);
-    const float4 balances =
-        load_quartet(means + uint64_t(tq_page_means_bytes(dim)), TQ_BF16, first, dim);
-    for (int i = 0; i < TQ_MTL_QUARTET && first + i < dim; i++) {
-        key[i] = tq_condition_key(key[i], centres[i], balances[i]);
-    }
-    return key;
-}
-
-/* The grid is groups of tokens by heads by blocks: those of a key, then those of a value. */
-kernel void fill_page(constant tq_gpu_seal &args [[buffer(0)]],
-                      threadgroup Codebooks &books [[threadgroup(0)]],
-                      uint3 group [[threadgroup_position_in_grid]],
-                      uint rank [[thread_index_in_threadgroup]]) {
-    load_codebooks(books, centroid_halves, int(rank));
-    const uint key_blocks = uint(tq_block_count(args.key_dim));
-    const bool is_key = group.z < key_blocks;
-    const int dim = is_key ? args.key_dim : args.value_dim;
-    const int64_t token = team_row(dim, group.x, int(rank));
-    const Place place = team_place(dim, is_key ? group.z : group.z - key_blocks, int(rank));
-    if (token >= TQ_PAGE || !in_team(place)) return;
-
-    constant tq_kernel_rows &input = is_key ? args.keys : args.values;
-    device const tq_gpu_page &page = at<const tq_gpu_page>(args.pages)[group.y];
-    const int format = is_key ? page.key_format : page.value_format;
+/* A team for each row. Codes that are to become tiles wait in threadgroup memory. */
+inline void encode_rows(threadgroup Sealing &work, uint64_t fault, PageBlock block, PageRows from,
+                        constant tq_kernel_rotation &rotation, int rank) {
+    const Place place = block.place;
+    const Tiles tiles = tiles_of(block);
     const int first = first_channel(place);
-    float4 quartet = load_quartet(row_address(input, group.y, token), input.format, first, dim);
-    const uint largest = team_max(largest_magnitude(quartet), place);
-    if (largest >= TQ_INFINITY_BITS) {
-        report(args.fault, is_key ? TQ_FAULT_KEY : TQ_FAULT_VALUE, group.y, token);
-        return;
-    }
-    const int skipped = is_key ? tq_page_keys_offset(args.value_format, args.value_dim) : 0;
-    const uint64_t row = page.data + uint64_t(skipped + token * tq_bytes_per_row(format, dim));
-    bool fits = largest < tq_seal_limit(format);
-    if (fits && tq_is_quantized(format)) {
-        if (is_key && page.conditioned != 0) {
-            quartet = condition(quartet, means_address(args, page.data, format), first, dim);
+    const int column = place.quartet * TQ_MTL_QUARTET;
+    const float4 balance = load_balance(block.balance, block.dim, place);
+    for (int token = from.tokens.begin + rank / team_width(place); token < from.tokens.end;
+         token += TQ_MTL_THREADS / team_width(place)) {
+        float4 quartet = load_quartet(page_row(from, token), from.format, first, block.dim);
+        for (int i = 0; i < TQ_MTL_QUARTET && first + i < block.dim; i++) {
+            quartet[i] = tq_condition_key(quartet[i], work.means[column + i], balance[i]);
         }
-        fits = quantize_block(books, quartet, row, format, true, args.rotation, place) == 0;
-    } else if (fits) {
-        store_quartet(row, format, first, dim, quartet);
+        const Encoded encoded =
+            encode_block(work.centroids, quartet, block.format, true, rotation, place);
+        if (tq_magnitude(encoded.scale) >= tq_overflow_magnitude(TQ_BF16)) {
+            report(fault, fault_of(block.side, true), block.head, token - from.tokens.begin);
+        }
+        if (tq_lies_in_blocks(block.format)) {
+            store_block(block_address(stored_row(block, token), block.format, place.block),
+                        block.format, encoded, place);
+            continue;
+        }
+        if (place.quartet == 0) store_value(tiles.scales, TQ_BF16, token, encoded.scale);
+        for (int i = 0; i < TQ_MTL_QUARTET; i++) {
+            work.codes[token][column + i] =
+                uchar(encoded.codes >> i * tiles.bits & ((1u << tiles.bits) - 1));
+        }
     }
-    if (!fits) {
-        report(args.fault, is_key ? TQ_FAULT_KEY_RANGE : TQ_FAULT_VALUE_RANGE, group.y, token);
+}
+
+/* One output's words of one tile. Rows outside `tokens` keep their codes. */
+inline void store_tile(threadgroup const Sealing &work, Tiles tiles, int side, tq_interval tokens,
+                       int output, int first_input) {
+    const uint64_t tile = tile_address(tiles, output, first_input);
+    uint words[TQ_TILE_QUADS] = {};
+    for (int j = 0; j < TQ_TILE_QUADS; j++) {
+        uint codes = tokens.end - tokens.begin < TQ_PAGE ? load_quad<uint>(tile, tiles.bits, j) : 0;
+        for (int i = 0; i < 4; i++) {
+            const int input = first_input + 4 * j + i;
+            const int token = side == TQ_KEYS ? output : input;
+            if (!tq_contains(tokens, token)) continue;
+            const uint code = work.codes[token][side == TQ_KEYS ? input : output];
+            codes = (codes & ~(0xffu << 8 * i)) | code << 8 * i;
+        }
+        for (int index = 0; index < TQ_MOST_PIECES; index++) {
+            const tq_code_piece piece = tq_code_piece_of(tiles.bits, j, index);
+            words[piece.word] |= TQ_PIECE_OF_QUAD(piece, codes);
+        }
+    }
+    for (int word = 0; word < tiles.bits; word++) {
+        at<uint>(tile + uint64_t(word * TQ_TILE_LINE))[0] = words[word];
+    }
+}
+
+/* The whole threadgroup calls this. */
+inline void seal_block(threadgroup Sealing &work, uint64_t fault, PageBlock block, PageRows from,
+                       int means, constant tq_kernel_rotation &rotation, int rank) {
+    const Channel channel = Channel{from, block.place.block * TQ_BLOCK + rank};
+    if (channel.index < block.dim) take_in_channel(fault, block, channel);
+    if (!tq_is_quantized(block.format)) return;
+
+    /* Equal lengths give the keys equal shares. */
+    const bool is_weighted = means == TQ_FRESH_MEANS && block.side == TQ_VALUES;
+    work.lengths[rank] = is_weighted ? row_length(block, from, rank) : 0.0f;
+    threadgroup_barrier(mem_flags::mem_threadgroup);
+
+    if (rank < block.place.size) {
+        if (means != TQ_KEPT_MEANS) {
+            const bool is_centred = means == TQ_FRESH_MEANS && channel.index < block.dim;
+            store_value(means_of(block), TQ_BF16, rank,
+                        is_centred ? weighted_mean(work, channel) : 0.0f);
+        }
+        work.means[rank] = load_value(means_of(block), TQ_BF16, rank);
+    }
+    threadgroup_barrier(mem_flags::mem_threadgroup);
+    encode_rows(work, fault, block, from, rotation, rank);
+    threadgroup_barrier(mem_flags::mem_threadgroup);
+    if (tq_lies_in_blocks(block.format)) return;
+    if (rank >= tq_tiled_outputs(block.side, block.place.size)) return;
+    const Tiles tiles = tiles_of(block);
+    for (int input = 0; input < tiles.inputs; input += TQ_TILE_INPUTS) {
+        store_tile(work, tiles, block.side, from.tokens, rank, input);
+    }
+}
+
+kernel void seal_tiled(constant tq_gpu_tiling &args [[buffer(0)]],
+                       constant tq_kernel_page *pages [[buffer(1)]],
+                       threadgroup Sealing &work [[threadgroup(0)]],
+                       uint3 group [[threadgroup_position_in_grid]],
+                       uint rank [[thread_index_in_threadgroup]]) {
+    load_codebooks(work.centroids, centroid_halves, int(rank));
+    const PageBlock block = open_listed_block(args, pages, group, int(rank));
+    constant tq_kernel_rows &input = block.side == TQ_KEYS ? args.keys : args.values;
+    if (input.data == 0) return;
+    const PageRows from =
+        page_rows(input, block.head, tq_interval{args.first, args.first + args.count});
+    seal_block(work, args.fault, block, from, args.means, args.rotation, int(rank));
+}
+
+/* The exact rows of the page that starts at `position`. Their format is negative after a fault. */
+inline PageRows cooled_rows(constant tq_batch &batch, Owner owner, int side, int position) {
+    const tq_place place = tq_exact_place(&batch, owner.sequence, position);
+    const int split = TQ_PAGE - place.tokens.begin;
+    const tq_page_view first = stretch_at(batch, owner, place);
+    const tq_page_view second =
+        split == TQ_PAGE
+            ? first
+            : stretch_at(batch, owner, tq_exact_place(&batch, owner.sequence, position + split));
+    const tq_side rows = side == TQ_KEYS ? first.keys : first.values;
+    return PageRows{rows.data + uint64_t(place.tokens.begin * rows.stride),
+                    side == TQ_KEYS ? second.keys.data : second.values.data,
+                    rows.stride,
+                    first.values.data != 0 && second.values.data != 0 ? rows.format : -1,
+                    split,
+                    tq_interval{0, TQ_PAGE}};
+}
+
+/* Each request has args.splits threadgroups, which take its due pages by turns. */
+kernel void seal_batch(constant tq_mtl_batch &args [[buffer(0)]],
+                       threadgroup Sealing &work [[threadgroup(0)]],
+                       uint3 group [[threadgroup_position_in_grid]],
+                       uint rank [[thread_index_in_threadgroup]]) {
+    constant tq_batch &batch = args.batch;
+    const Owner owner = open_request(batch, int(group.x) / args.splits, int(group.y));
+    if (owner.sequence.count <= 0) return;
+    load_codebooks(work.centroids, centroid_halves, int(rank));
+    for (int index = owner.sequence.due.begin + int(group.x) % args.splits;
+         index < owner.sequence.due.end; index += args.splits) {
+        const int position = owner.sequence.tiled.begin + index * TQ_PAGE;
+        const tq_page_view page =
+            stretch_at(batch, owner, tq_place{TQ_IN_SEALED, position, tq_interval{0, TQ_PAGE}});
+        const PageBlock block = open_block(page, batch.key_dim, batch.value_dim, group, int(rank));
+        const PageRows from = cooled_rows(batch, owner, block.side, position);
+        if (page.values.data == 0 || from.format < 0) return;
+        seal_block(work, tq_fault_of(&batch, owner.request), block, from, TQ_FRESH_MEANS,
+                   block.side == TQ_KEYS ? batch.key_rotation : batch.value_rotation, int(rank));
     }
 }

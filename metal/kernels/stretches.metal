@@ -33,8 +33,8 @@ struct Query {
     int format;
     int begin; /* its reach, which is empty if the row is past the last */
     int end;
-    int head; /* negative if so */
-    int index;
+    int head;  /* negative if so */
+    int token; /* of the batch */
     int position;
 };
 
@@ -51,7 +51,7 @@ inline void open_query(threadgroup Query &query, constant tq_batch &batch, Task 
     query.begin = reach.begin;
     query.end = reach.end;
     query.head = own < task.rows.end ? head : -1;
-    query.index = index;
+    query.token = task.owner.sequence.start + index;
     query.position = int(task.rule.query_position + index);
 }
 
@@ -68,16 +68,14 @@ inline float4 load_query(constant tq_batch &batch, threadgroup const Query &quer
 
 /* ---- Tokens ---- */
 
-/* As tq_token_rows, but a segment's rows may lie any distance apart. */
+/* As tq_side, but a segment's rows may lie any distance apart. */
 struct TokenRows {
     uint64_t address;
     int64_t stride;
     int format;
 };
 
-inline TokenRows token_rows(tq_token_rows rows) {
-    return TokenRows{rows.data, rows.stride, rows.format};
-}
+inline TokenRows token_rows(tq_side rows) { return TokenRows{rows.data, rows.stride, rows.format}; }
 
 inline uint64_t token_address(TokenRows rows, int token) {
     return rows.address + uint64_t(token * rows.stride);
@@ -87,18 +85,34 @@ inline uint64_t token_address(TokenRows rows, int token) {
 struct Tokens {
     TokenRows keys;
     TokenRows values;
-    uint64_t means; /* of a row page's keys; 0 unless they are conditioned */
     uint64_t balance;
-    int position; /* of token 0 */
+    uint64_t fault; /* the word for its bad values */
+    int position;   /* of token 0 */
     tq_interval held;
     int head;
-    bool tiled;    /* whether quantized sides are tiles, rather than rows of blocks */
+    bool in_page;
     bool readable; /* false for a page whose entry is not valid */
 };
 
+inline int format_of(Tokens tokens, int side) {
+    return side == TQ_KEYS ? tokens.keys.format : tokens.values.format;
+}
+
 inline bool has_tiles(Tokens tokens, int side) {
-    return tokens.tiled &&
-           tq_is_quantized(side == TQ_KEYS ? tokens.keys.format : tokens.values.format);
+    return tokens.in_page && tq_lies_in_tiles(format_of(tokens, side));
+}
+
+inline bool has_means(Tokens tokens, int side) {
+    return tokens.in_page && tq_is_quantized(format_of(tokens, side));
+}
+
+inline uint64_t means_address(TokenRows rows, int dim, int block) {
+    return tq_means_of(tq_side{rows.address, 0, rows.format}, dim, block);
+}
+
+inline float4 load_means(TokenRows rows, int dim, Place place) {
+    return load_quartet(means_address(rows, dim, place.block), TQ_BF16,
+                        place.quartet * TQ_MTL_QUARTET, place.size);
 }
 
 inline Tiles key_tiles(constant tq_batch &batch, Tokens tokens, int block) {
@@ -110,47 +124,47 @@ inline Tiles value_tiles(constant tq_batch &batch, Tokens tokens, int block) {
                       block);
 }
 
-inline Tokens tokens_on_walk(constant tq_batch &batch, Owner owner, tq_walk walk, int index) {
-    const tq_place place = tq_place_on_walk(walk, index);
-    const tq_stretch stretch = stretch_at(batch, owner, place);
-    const bool is_hidden = stretch.values.data == 0 && stretch.fault != TQ_FAULT_PAGE;
-    return Tokens{token_rows(stretch.keys),
-                  token_rows(stretch.values),
-                  0,
-                  tq_is_quantized(stretch.keys.format) ? stretch.balance : 0,
+inline Tokens tokens_of_page(tq_page_view page, tq_place place, int head, uint64_t fault) {
+    const bool is_hidden = page.values.data == 0 && page.fault != TQ_FAULT_PAGE;
+    return Tokens{token_rows(page.keys),
+                  token_rows(page.values),
+                  tq_is_quantized(page.keys.format) ? page.balance : 0,
+                  fault,
                   place.position,
                   is_hidden ? tq_interval{0, 0} : place.tokens,
-                  owner.head,
+                  head,
                   true,
-                  stretch.fault == 0};
+                  page.fault == 0};
+}
+
+inline Tokens tokens_on_walk(constant tq_batch &batch, Owner owner, tq_walk walk, int index) {
+    const tq_place place = tq_place_on_walk(walk, index);
+    return tokens_of_page(stretch_at(batch, owner, place), place, owner.head,
+                          tq_fault_of(&batch, owner.request));
 }
 
 inline Tokens tokens_of_segment(constant tq_batch &batch, constant tq_gpu_segment &segment,
                                 int64_t index, int head) {
     const int64_t first = index * TQ_PAGE;
-    Tokens tokens = {};
-    tokens.position = segment.position + int(first);
-    tokens.held.end = int(min(segment.count - first, int64_t(TQ_PAGE)));
-    tokens.head = head;
-    tokens.readable = true;
-    if (segment.pages == 0) {
-        tokens.keys = TokenRows{row_address(segment.keys, head, first), segment.keys.row_stride,
-                                segment.keys.format};
-        tokens.values = TokenRows{row_address(segment.values, head, first),
-                                  segment.values.row_stride, segment.values.format};
-        return tokens;
+    const tq_place place = {TQ_IN_SEALED, segment.position + int(first),
+                            tq_interval{0, int(min(segment.count - first, int64_t(TQ_PAGE)))}};
+    if (segment.pages != 0) {
+        const tq_kernel_page page =
+            TQ_ENTRY(tq_kernel_page, segment.pages, index * batch.kv_heads + head);
+        return tokens_of_page(tq_view_page(page, batch.key_dim, batch.value_dim, TQ_PAGE, true),
+                              place, head, batch.fault);
     }
-    device const tq_gpu_page &page =
-        at<const tq_gpu_page>(segment.pages)[index * batch.kv_heads + head];
-    const tq_page_view view =
-        tq_view_row_page(page.data, page.key_format, batch.key_dim, page.value_format,
-                         batch.value_dim, page.conditioned != 0);
-    tokens.keys = token_rows(view.keys);
-    tokens.values = token_rows(view.values);
-    tokens.means = view.means;
-    if (view.means != 0) tokens.balance = view.means + uint64_t(tq_page_means_bytes(batch.key_dim));
-    tokens.readable = tq_is_row_page(page.key_format, page.value_format, page.conditioned != 0);
-    return tokens;
+    return Tokens{TokenRows{row_address(segment.keys, head, first), segment.keys.row_stride,
+                            segment.keys.format},
+                  TokenRows{row_address(segment.values, head, first), segment.values.row_stride,
+                            segment.values.format},
+                  0,
+                  batch.fault,
+                  place.position,
+                  place.tokens,
+                  head,
+                  false,
+                  true};
 }
 
 /* ---- Keys ---- */
@@ -178,22 +192,22 @@ inline void blame_key(constant tq_batch &batch, Tokens tokens, int token) {
         const int block = channel / TQ_BLOCK;
         if (!tq_is_quantized(format)) {
             is_bad = is_bad || !tq_is_finite(load_value(row, format, channel));
-        } else if (tokens.tiled) {
-            const Tiles tiles = key_tiles(batch, tokens, block);
-            is_bad = is_bad || !tq_is_finite(load_scale(tiles, token));
-            is_page_bad = is_page_bad ||
-                          !tq_is_finite(load_value(tiles.means, TQ_BF16, channel % TQ_BLOCK)) ||
-                          (tokens.balance != 0 &&
-                           !tq_is_finite(load_value(tokens.balance, TQ_BF16, channel)));
+        } else if (has_tiles(tokens, TQ_KEYS)) {
+            is_bad = is_bad || !tq_is_finite(load_scale(key_tiles(batch, tokens, block), token));
         } else {
             for (int plane = 0; plane < tq_planes_per_block(format); plane++) {
                 const uint header = at<const uint>(block_address(row, format, block))[0];
                 is_bad = is_bad || !tq_is_finite(tq_scale_in_header(header, format, plane));
             }
         }
+        if (!has_means(tokens, TQ_KEYS)) continue;
+        const uint64_t means = means_address(tokens.keys, batch.key_dim, block);
+        is_page_bad =
+            is_page_bad || !tq_is_finite(load_value(means, TQ_BF16, channel % TQ_BLOCK)) ||
+            (tokens.balance != 0 && !tq_is_finite(load_value(tokens.balance, TQ_BF16, channel)));
     }
     if (!is_bad && !is_page_bad) return;
-    report(batch.fault, TQ_FAULT_KEY, tokens.head,
+    report(tokens.fault, TQ_FAULT_KEY, tokens.head,
            tokens.position + (is_page_bad ? tokens.held.begin : token));
 }
 
@@ -222,8 +236,8 @@ inline float4 move_sum(float4 sum, int from, int to, constant tq_kernel_rotation
     return sum;
 }
 
-inline void blame_value(constant tq_batch &batch, Tokens tokens, int token) {
-    report(batch.fault, TQ_FAULT_VALUE, tokens.head, tokens.position + token);
+inline void blame_value(Tokens tokens, int token) {
+    report(tokens.fault, TQ_FAULT_VALUE, tokens.head, tokens.position + token);
 }
 
 /* ---- Results ---- */
@@ -234,11 +248,10 @@ inline int64_t first_split(constant tq_mtl_batch &args, int64_t token, int head)
 }
 
 /* `output` is this thread's share of what a split gives for the query, already divided by total. */
-inline void store_split(constant tq_mtl_batch &args, Task task, threadgroup const Query &query,
-                        int split, float4 output, float peak, float total, Place place) {
+inline void store_split(constant tq_mtl_batch &args, threadgroup const Query &query, int split,
+                        float4 output, float peak, float total, Place place) {
     const int dim = args.batch.value_dim;
-    const int64_t slot =
-        first_split(args, int64_t(task.owner.sequence.start) + query.index, query.head) + split;
+    const int64_t slot = first_split(args, query.token, query.head) + split;
     store_quartet(args.split_outputs + uint64_t(slot * dim) * sizeof(float), TQ_F32,
                   first_channel(place), dim, output);
     if (first_channel(place) != 0) return;

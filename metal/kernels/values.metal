@@ -40,7 +40,7 @@ inline float4 load_value_quartet(constant tq_batch &batch, threadgroup const Cod
         const float4 quartet = load_quartet(row, format, first_channel(place), batch.value_dim);
         if (all_finite(quartet)) return quartet;
     }
-    blame_value(batch, tokens, token);
+    blame_value(tokens, token);
     return float4(0.0f);
 }
 
@@ -71,18 +71,18 @@ inline void add_plane(constant tq_batch &batch, threadgroup const Workspace<ROWS
     }
 }
 
-/* Tiled values are centred, so their means count with the sum of the weights. */
+/* A page's values are centred, so their means count with the sum of the weights. */
 template <int ROWS>
 inline void add_means(constant tq_batch &batch, threadgroup const Workspace<ROWS> &work,
-                      Tokens tokens, Place place, thread float4 *sums) {
-    float4 means = load_means(value_tiles(batch, tokens, place.block), place);
+                      Tokens tokens, int space, Place place, thread float4 *sums) {
+    float4 means = load_means(tokens.values, batch.value_dim, place);
     if (!all_finite(means)) {
         for (int token = 0; token < TQ_PAGE; token++) {
-            if (work.seen[token]) blame_value(batch, tokens, token);
+            if (work.seen[token]) blame_value(tokens, token);
         }
         means = float4(0.0f);
     }
-    means = move_sum(means, PLAIN_SPACE, 0, batch.value_rotation, place);
+    means = move_sum(means, PLAIN_SPACE, space, batch.value_rotation, place);
     UNROLLED for (int row = 0; row < ROWS; row++) {
         const float added = work.softmax[row].added;
         if (added != 0.0f) sums[row] = fma(means, float4(added), sums[row]);
@@ -102,8 +102,8 @@ inline int add_values(constant tq_batch &batch, threadgroup const Workspace<ROWS
         space = wanted;
         add_plane(batch, work, tokens, plane, share, sums);
     }
-    if (has_tiles(tokens, TQ_VALUES) && share.turn == 0) {
-        add_means(batch, work, tokens, share.place, sums);
+    if (has_means(tokens, TQ_VALUES) && share.turn == 0) {
+        add_means(batch, work, tokens, space, share.place, sums);
     }
     return space;
 }

@@ -27,16 +27,10 @@ from ._profiles.measuring import Profiler, measuring_tokens
 from ._profiles.profile import Profile
 from ._stateless.attention import attention
 from ._stateless.codec import Quantized, dequantize, dot, quantize
+from ._stateless.guarded_pages import QueryStatistics, observe_queries, seal_page
 from ._stateless.merge import merge
-from ._stateless.row_pages import Page, PageHead, QueryStatistics, observe_queries, seal_page
-from ._stateless.tiled_pages import (
-    TiledHead,
-    TiledPage,
-    decode_tiled,
-    replace_tiled_rows,
-    seal_tiled,
-    tiled_page_bytes,
-)
+from ._stateless.pages import Page, PageHead, TiledHead, TiledPage, tiled_page_bytes
+from ._stateless.tiled_pages import decode_tiled, replace_tiled_rows, seal_tiled
 
 __version__ = VERSION
 
@@ -94,5 +88,5 @@ __all__ = [
     "tiled_page_bytes",
 ]
 
-_released_names.alias_moved_modules()
+_released_names.alias_first_modules({name: globals()[name] for name in __all__})
 _released_names.publish(globals()[name] for name in __all__)

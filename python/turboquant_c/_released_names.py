@@ -1,46 +1,21 @@
-"""Keeps the names that pickles and installed console scripts hold independent of the layout."""
+"""Keeps the names that pickles hold independent of the package's layout."""
 
 import sys
 from collections.abc import Iterable
-from importlib import import_module
 from types import ModuleType
 
-# The modules of release 0.1.0, and where each is now.
-_MOVED = {
-    "_arguments": "_native.arguments",
-    "_attention": "_stateless.attention",
-    "_batch": "_kv_cache.batch",
-    "_cache": "_kv_cache.cache",
-    "_cache_options": "_kv_cache.options",
-    "_call": "_arrays.placement",
-    "_codec": "_stateless.codec",
-    "_context": "_native.context",
-    "_device": "_native.device",
-    "_dlpack": "_arrays.dlpack",
-    "_formats": "_native.formats",
-    "_frameworks": "_arrays.frameworks",
-    "_inputs": "_arrays.inputs",
-    "_installation": "_native.installation",
-    "_interrupts": "_native.interrupts",
-    "_library": "_native.library",
-    "_pages": "_stateless.row_pages",
-    "_segments": "_stateless.segments",
-    "_shortcut": "_kv_cache.repeated_step",
-    "_step": "_kv_cache.step_arguments",
-    "_views": "_arrays.views",
-}
+# Pickles of the first release name the private module in which each public object was defined.
+_FIRST_MODULES = (
+    *("_attention", "_batch", "_cache", "_cache_options", "_codec", "_context", "_device"),
+    *("_formats", "_installation", "_library", "_pages"),
+)
 
 
-class _MovedModule(ModuleType):
-    def __getattr__(self, name: str) -> object:
-        package = sys.modules[__package__]
-        moved = import_module(f".{_MOVED[self.__name__.rpartition('.')[2]]}", __package__)
-        return getattr(package if name in package.__all__ else moved, name)
-
-
-def alias_moved_modules() -> None:
-    for old in _MOVED:
-        sys.modules[f"{__package__}.{old}"] = _MovedModule(f"{__package__}.{old}")
+def alias_first_modules(public: dict[str, object]) -> None:
+    for name in _FIRST_MODULES:
+        module = ModuleType(f"{__package__}.{name}")
+        vars(module).update(public)
+        sys.modules[module.__name__] = module
 
 
 def publish(objects: Iterable[object]) -> None:

@@ -172,7 +172,7 @@ static void check_page(workspace *space, bounds_case c) {
 }
 
 /* Seals a page, replaces its last rows, decodes them, and attends to it. */
-static void use_tiled_page(workspace *space, const tq_tiled_page *page, tensor rows, tensor decoded,
+static void use_tiled_page(workspace *space, const tq_page *page, tensor rows, tensor decoded,
                            tensor queries, tensor output) {
     const int64_t first = TQ_PAGE_TOKENS - decoded.shape.count;
     tq_seal_tiled_args seal = {.size = sizeof seal,
@@ -208,14 +208,13 @@ static void check_tiled_page(workspace *space, bounds_case c) {
     const tensor output = tensor_create(space, c.floats, queries.shape);
     const int64_t bytes = tq_tiled_page_bytes(c.format, c.format, c.dim, c.dim);
     const int64_t balance_bytes = c.dim * (int64_t)sizeof(uint16_t);
-    const tq_tiled_page plain = {
-        backend_memory(space, bytes),
-        memset(host_memory(space, balance_bytes), 0x40, (size_t)balance_bytes), (uint8_t)c.format,
-        (uint8_t)c.format};
+    const tq_page plain = {backend_memory(space, bytes),
+                           memset(host_memory(space, balance_bytes), 0x40, (size_t)balance_bytes),
+                           (uint8_t)c.format, (uint8_t)c.format};
     use_tiled_page(space, &plain, rows, decoded, queries, output);
 
     const placement aligned = c.where == AT_START ? AT_START : AT_END;
-    tq_tiled_page page = plain;
+    tq_page page = plain;
     page.data = fenced_memory(bytes, aligned);
     page.balance = fenced_bytes(plain.balance, balance_bytes, aligned);
     const tensor fenced[2] = {fenced_output(decoded, c.where), fenced_output(output, c.where)};

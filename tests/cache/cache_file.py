@@ -5,7 +5,7 @@ import zlib
 
 import numpy as np
 
-from oracle import FLOATS, TiledPage
+from oracle import FLOATS
 
 FORMAT_NUMBERS = [
     *("float32", "float16", "bfloat16", "tq2", "tq3", "tq4", "tq8", "tq3_qjl", "tq5", "tq6")
@@ -27,6 +27,7 @@ HEADER_FIELDS = {
         *("has_profile", "profile_limit"),
     ),
 }
+HEADERS[3], HEADER_FIELDS[3] = HEADERS[2], HEADER_FIELDS[2]
 
 
 def with_checksum(data):
@@ -51,12 +52,11 @@ def balance_bytes(balance):
 
 def entry_bytes(model, head, previous):
     page = head.page
-    tiled = isinstance(page, TiledPage)
-    own_balance = tiled and not model.profile and page.balance is not None
+    own_balance = not model.profile and page.balance is not None
     own_balance = own_balance and page.balance is not getattr(previous, "balance", None)
     formats = map(FORMAT_NUMBERS.index, (page.key_format, page.value_format))
     flags = own_balance + 2 * head.guessed
-    entry = struct.pack("<f4B", head.logit_error, *formats, 2 if tiled else page.conditioned, flags)
+    entry = struct.pack("<f4B", head.logit_error, *formats, 2, flags)
     return entry + (balance_bytes(page.balance) if own_balance else b"")
 
 
@@ -95,6 +95,7 @@ def to_bytes(model):
         **{name: FORMAT_NUMBERS.index(getattr(model, name)) for name in formats},
         **{name: getattr(model, name) or 0 for name in optional},
         "magic": MAGIC,
+        "version": 3,
         "rotation": ["hadamard", "dense"].index(model.rotation),
         "max_logit_error": model.limit,
         "sink_logit_count": len(sink_logits),

@@ -9,12 +9,12 @@ import cache_file
 import numpy as np
 
 import oracle
-from oracle import FLOATS, FORMATS, PAGE_TOKENS, tiled_pages
-from oracle.pages import predicted_error
+from oracle import FLOATS, FORMATS, PAGE_TOKENS, guard
+from oracle.pages import key_means, sides_of
 
 
 class SealedHead(NamedTuple):
-    page: oracle.Page | oracle.TiledPage
+    page: oracle.Page
     logit_error: float = 0.0
     guessed: bool = False
 
@@ -43,7 +43,6 @@ class Model:
     rope_start: int = 0
     profile: object = None
     max_bytes: int | None = None
-    version: int = 2  # 1 seals row pages, as that release did
 
     def __post_init__(self):
         self.value_dim = self.value_dim or self.head_dim
@@ -173,34 +172,30 @@ class Model:
 
     @property
     def _guessing(self):
-        return self.observed < tiled_pages.ENOUGH_QUERIES
-
-    def _seals_tiles(self):
-        if self.cut_page:
-            return isinstance(self.cut_page[0].page, oracle.TiledPage)
-        classic = not self.condition_keys or "tq3_qjl" in (self.keys, self.values)
-        return self.version > 1 and not classic
+        return self.observed < guard.ENOUGH_QUERIES
 
     def _seal(self, start):
         rows = slice(start, start + PAGE_TOKENS)
+        seal = self._refill if self.cut_page else self._seal_afresh
+        k, v = (x[:, rows].astype(FLOATS[self.window_dtype]) for x in self.held)
+        self.hold(start, [seal(head, k[head], v[head]) for head in range(self.kv_heads)])
+        self.cut_page, self.kept_rows = None, 0
+
+    def hold(self, start, heads):
+        """Puts a sealed page in the place of its tokens."""
+        rows = slice(start, start + PAGE_TOKENS)
         k, v = self.held = [x.copy() for x in self.held]
-        tiled, heads = self._seals_tiles(), []
-        seal = self._seal_rows
-        if tiled:
-            seal = self._refill_tiles if self.cut_page else self._seal_tiles
-        for head in range(self.kv_heads):
-            exact = (x[head, rows].astype(FLOATS[self.window_dtype]) for x in (k, v))
-            heads.append(seal(head, *exact))
-            k[head, rows], v[head, rows] = (oracle.decode_tiled if tiled else oracle.decode_page)(
-                heads[-1].page, self.head_dim, self.value_dim, **self._rotation
+        for index, head in enumerate(heads):
+            k[index, rows], v[index, rows] = oracle.decode_tiled(
+                head.page, self.head_dim, self.value_dim, **self._rotation
             )
-        self.pages[start], self.cut_page, self.kept_rows = heads, None, 0
+        self.pages[start] = heads
 
     def _energies(self, head, k, means=None):
         rope = self.rope, self.rope_start, self.rope_dim
-        return tiled_pages.energies(k, self.sums[head], self.observed, self.scale, rope, means)
+        return guard.energies(k, self.sums[head], self.observed, self.scale, rope, means)
 
-    def _seal_tiles(self, head, k, v):
+    def _seal_afresh(self, head, k, v):
         keys, values, balance, error = self.keys, self.values, None, 0.0
         if self.profile:
             chosen = self.profile.heads[head]
@@ -208,52 +203,34 @@ class Model:
                 self.window_dtype if w == "exact" else w for w in (chosen.keys, chosen.values)
             )
             balance = np.float32(chosen.balance)
-        elif keys in FORMATS:
+        elif keys in FORMATS and self.condition_keys:
             before = self.pages.get(self.window_start - PAGE_TOKENS)
-            shared = getattr(before[head].page, "balance", None) if before else None
-            keys, balance, error = tiled_pages.choose_keys(
+            shared = before[head].page.balance if before else None
+            keys, balance, error = guard.choose_keys(
                 keys, self.limit, shared, *self._energies(head, k)
             )
-        page = oracle.seal_tiled(k, v, keys or self.window_dtype, values, balance, **self._rotation)
+        page = oracle.seal_tiled(
+            k,
+            v,
+            keys or self.window_dtype,
+            values,
+            balance,
+            centred=self.condition_keys,
+            **self._rotation,
+        )
         return SealedHead(page, error, self._guessing and not self.profile and balance is not None)
 
-    def _refill_tiles(self, head, k, v):
+    def _refill(self, head, k, v):
         page, error, guessed = self.cut_page[head]
         if page.balance is not None and not self.profile:
-            means = tiled_pages.key_means(page, self.head_dim, self.value_dim)
-            spread = tiled_pages.spread_under(page.balance, *self._energies(head, k, means))
-            predicted = predicted_error(page.key_format, spread)
+            means = key_means(page, self.head_dim, self.value_dim)
+            spread = guard.spread_under(page.balance, *self._energies(head, k, means))
+            predicted = guard.predicted_error(page.key_format, spread)
             if predicted > np.float32(self.limit):
-                values = tiled_pages.sides_of(page, self.value_dim)[1].tobytes()
-                page = oracle.TiledPage(values + k.tobytes(), self.window_dtype, page.value_format)
+                values = sides_of(page, self.value_dim)[1].tobytes()
+                page = oracle.Page(values + k.tobytes(), self.window_dtype, page.value_format)
             else:
                 error, guessed = max(error, float(predicted)), guessed or self._guessing
         kept = self.kept_rows
         page = oracle.replace_tiled_rows(page, kept, k[kept:], v[kept:], **self._rotation)
         return SealedHead(page, error, guessed)
-
-    def _seal_rows(self, head, k, v):
-        conditions = self.condition_keys and self.keys in FORMATS
-        queries = np.minimum(self._energies(head, k)[1], 2.0**60).astype(np.float32)
-        page = oracle.seal_page(
-            k,
-            v,
-            self.window_dtype if conditions and self.cut_page else self.keys,
-            self.values,
-            condition_keys=conditions,
-            max_logit_error=self.max_logit_error,
-            query_sums=queries,
-            observed=1,
-            **self._rotation,
-        )
-        if not self.cut_page:
-            return SealedHead(page, page.logit_error, page.conditioned and self._guessing)
-        old = self.cut_page[head]
-        data, value_bytes = bytearray(page.data), oracle.row_bytes(self.values, self.value_dim)
-        kept = [(0, value_bytes)]
-        if page.key_format == old.page.key_format:
-            kept += [(PAGE_TOKENS * value_bytes, oracle.row_bytes(page.key_format, self.head_dim))]
-        for at, row_bytes in kept:
-            part = slice(at, at + self.kept_rows * row_bytes)
-            data[part] = old.page.data[part]
-        return old._replace(page=page._replace(data=bytes(data)))

@@ -73,7 +73,6 @@ CALLS = {
     "attend": lambda cache, tokens: cache.attend(tokens.q[:, :2]),
     "batch": lambda cache, tokens: tq.step_batch([cache.fork(), cache], *([x] * 2 for x in tokens)),
     "truncate": lambda cache, tokens: cache.truncate(200),
-    "row pages: decode": lambda cache, tokens: cache.decode(),
     "save and load": lambda cache, tokens: tq.KVCache.from_bytes(cache.to_bytes()),
     "drafted: draft": lambda cache, tokens: cache.step(*tokens, draft=True),
     "drafted: commit": lambda cache, tokens: cache.commit(150),
@@ -86,8 +85,6 @@ CALLS = {
 def test_each_allocation_may_fail(allocator, rng, name, shared):
     idle = allocator.held
     options = {"sliding_window": 350, "sink_logits": [0.0] * 4}
-    if name.startswith("row pages"):
-        options["keys"] = "tq3_qjl"
     cache, tokens = small_cache(None, make_tokens(rng, 310), **options), make_tokens(rng, 200)
     if name.startswith("drafted"):
         cache.step(*tokens, draft=True)

@@ -5,6 +5,7 @@ import io
 import os
 import signal
 import stat
+import struct
 import subprocess
 import sys
 from concurrent.futures import ThreadPoolExecutor
@@ -12,9 +13,9 @@ from pathlib import Path
 
 import numpy as np
 import pytest
-from cache_file import HEADER_FIELDS, pack_file, unpack_file
+from cache_file import FORMAT_NUMBERS, HEADER_FIELDS, pack_file, unpack_file
 from cache_helpers import make_profile, make_tokens, small_cache
-from cache_model import Model
+from cache_model import Model, SealedHead
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
@@ -22,7 +23,7 @@ import oracle
 import turboquant_c as tq
 from turboquant_c._kv_cache.files import read_cache, replacing, saved_bytes
 
-VERSION_1, GOLDEN = (Path(__file__).with_name(f"version-{n}.tqkv") for n in (1, 2))
+VERSION_1, VERSION_2, GOLDEN = (Path(__file__).with_name(f"version-{n}.tqkv") for n in (1, 2, 3))
 GOLDEN_OPTIONS = {
     "kv_heads": 2,
     "head_dim": 12,
@@ -40,28 +41,45 @@ FIRST_PAGE = 2 * 4 + 2 * 12 * 4 + 2 * 3 * 20 * 2  # in the body: after logits, s
 posix = pytest.mark.skipif(os.name != "posix", reason="needs POSIX")
 
 
-def golden_model(version=2):
+def migrated_page_of_version_1():
+    body, heads = unpack_file(VERSION_1.read_bytes())[1][FIRST_PAGE:], []
+    at = 2 * 8
+    for error, *formats, conditioned, _ in struct.iter_unpack("<f4B", body[:at]):
+        keys, values = (FORMAT_NUMBERS[number] for number in formats)
+        size = 128 * (oracle.row_bytes(keys, 12) + oracle.row_bytes(values, 8)) + 4 * 12
+        row_page = oracle.RowPage(bytes(body[at : at + size]), keys, values, conditioned)
+        heads.append(SealedHead(oracle.migrate_row_page(row_page, 12, 8), error))
+        at += size
+    return heads
+
+
+def golden_model(version=3):
     """Its tokens come from integer arithmetic, so that no release of numpy changes them."""
     count = 140 if version == 1 else 400
     counts = np.arange(2 * count * 32, dtype=np.int64)
     noise = (counts**2 * 40503 % 65521 / 16384 - 2).reshape(2, count, 32)
     q, k, v = np.split(noise.astype(np.float32), [12, 24], axis=-1)
     k[1] *= 8  # so that the guard widens this head
-    model = Model(**GOLDEN_OPTIONS, version=version, **{"rope": "half"} if version > 1 else {})
+    model = Model(**GOLDEN_OPTIONS, **{"rope": "half"} if version > 1 else {})
     model.step(q, k, v)
     if version > 1:
         model.truncate(270)
+    else:
+        model.hold(3, migrated_page_of_version_1())
     return model
 
 
-@pytest.mark.parametrize(("version", "path"), [(1, VERSION_1), (2, GOLDEN)])
-def test_a_golden_file_is_what_the_specification_describes(version, path):
-    assert path.read_bytes() == golden_model(version).to_bytes()
+def test_a_golden_file_is_what_the_specification_describes():
+    assert GOLDEN.read_bytes() == golden_model().to_bytes()
 
 
 @pytest.mark.parametrize(
     ("version", "path", "pages"),
-    [(1, VERSION_1, [{"tq3": 1}, {"tq8": 1}]), (2, GOLDEN, [{"tq3": 2}, {"tq6": 2}])],
+    [
+        (1, VERSION_1, [{"tq3": 1}, {"tq8": 1}]),
+        (2, VERSION_2, [{"tq3": 2}, {"tq6": 2}]),
+        (3, GOLDEN, [{"tq3": 2}, {"tq6": 2}]),
+    ],
 )
 def test_a_golden_file_loads_and_continues(backend, rng, version, path, pages):
     cache, model = tq.KVCache.load(path, backend=backend), golden_model(version)
@@ -69,8 +87,7 @@ def test_a_golden_file_loads_and_continues(backend, rng, version, path, pages):
     assert [head.key_pages for head in cache.report()] == pages
     for actual, expected in zip(cache.decode(), model.decode(), strict=True):
         oracle.assert_same_bits(actual, np.ascontiguousarray(expected))
-    model.version = 2
-    for length in (len(model), 100):  # tiled pages after the old ones, then a cut into the first
+    for length in (len(model), 100):  # new pages after the old ones, then a cut into the first
         assert cache.to_bytes() == model.to_bytes()
         tokens = make_tokens(rng, 140, group=1, **GOLDEN_OPTIONS)
         for each in cache, model:
@@ -131,7 +148,7 @@ def test_every_changed_byte_is_refused():
         (lambda data: data + b"\n", "has changed"),
         (lambda data: data.replace(b"\r\n", b"\n"), "not a saved cache"),
         (lambda data: b"\x93NUMPY" + bytes(200), "not a saved cache"),
-        (lambda data: data[:8] + b"\3" + data[9:], "version 3, newer than"),
+        (lambda data: data[:8] + b"\4" + data[9:], "version 4, newer than"),
     ],
 )
 def test_a_bad_file_is_refused_with_the_cause(tmp_path, damage, cause):
@@ -159,7 +176,7 @@ def test_a_bad_file_is_refused_with_the_cause(tmp_path, damage, cause):
         ({"kept_rows": 12}, "counts disagree"),
         ({"kept_rows": 0}, "malformed"),
         ({"rope_dim": 13}, "rope"),
-        ({"condition_keys": 0}, "formats that its options rule out"),
+        ({"condition_keys": 0}, "entry"),
         ({"observed": 2**63}, "counts disagree"),
         ({"max_logit_error": np.inf}, "formats that its options rule out"),
         ({8: np.float32(-1)}, "a query sum"),

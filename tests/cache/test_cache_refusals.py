@@ -45,9 +45,9 @@ def test_a_bad_decode_step(backend, rng, length, bad):
 
 def test_a_logit_that_overflows(cpu_backend, rng):
     cache = small_cache(cpu_backend, make_tokens(rng, 10), window_dtype="float32")
-    before, tokens = snapshot(cache), make_tokens(rng, 200)
-    tokens.q[0, 199], tokens.k[0, 199] = 1e30, 1e30
-    with pytest.raises(ValueError, match=r"row 77 .*overflows.*counted from row 122"):
+    before, tokens = snapshot(cache), make_tokens(rng, 400)
+    tokens.q[0, 399], tokens.k[0, 399] = 1e30, 1e30
+    with pytest.raises(ValueError, match=r"row 109 .*overflows.*counted from row 290"):
         cache.step(*tokens)
     assert snapshot(cache) == before
 

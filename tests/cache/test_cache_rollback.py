@@ -103,14 +103,13 @@ CUT_SCHEMES = {
         "profile": make_profile(np.random.default_rng(0), [("tq2", "tq4"), ("tq6", "tq3")])
     },
     "classic": {"keys": "tq3_qjl", "condition_keys": False},
-    "conditioned rows": {"keys": "tq3_qjl"},
+    "conditioned QJL": {"keys": "tq3_qjl"},
 }
 
 
 @pytest.mark.parametrize("scheme", CUT_SCHEMES)
 def test_rows_of_a_page_that_is_cut_and_refilled_do_not_decay(backend, rng, scheme):
     cache = small_cache(backend, make_tokens(rng, 310), **CUT_SCHEMES[scheme])
-    model = Model(**SMALL, **CUT_SCHEMES[scheme])
     first = np.stack(cache.decode())[..., :200, :]
     for request in range(3):
         cache.truncate(200)
@@ -120,8 +119,6 @@ def test_rows_of_a_page_that_is_cut_and_refilled_do_not_decay(backend, rng, sche
         cache.append(k, v, q)
         assert sealed_pages(cache) == 2
         now = np.stack(cache.decode())[..., :200, :]
-        if scheme == "conditioned rows":  # such keys stay as the window held them
-            first[0, :, 132:] = model._round(first[0, :, 132:])
         np.testing.assert_array_equal(now, first)
 
 

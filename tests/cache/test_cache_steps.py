@@ -43,14 +43,13 @@ def test_any_chunking_gives_the_same_bytes_and_outputs(backend, gpu, emulated, r
         assert snapshot(cache) == snapshot(small_cache(backend, tokens))
 
 
-def test_classic_scheme_stores_plain_blocks(backend, rng):
+def test_the_classic_scheme_stores_its_keys_as_plain_blocks(backend, rng):
     tokens = make_tokens(rng, 300)
     cache = small_cache(backend, tokens, keys="tq3_qjl", condition_keys=False, sink_tokens=0)
-    for decoded, x, fmt in zip(cache.decode(), tokens[1:], ("tq3_qjl", "tq3"), strict=True):
-        window = x.astype(np.float16)
-        blocks = oracle.quantize(window[:, :256], fmt, "unbiased")
-        np.testing.assert_array_equal(decoded[:, :256], oracle.dequantize(blocks, fmt, 64))
-        np.testing.assert_array_equal(decoded[:, 256:], window[:, 256:])
+    keys, window = cache.decode()[0], tokens.k.astype(np.float16)
+    blocks = oracle.quantize(window[:, :256], "tq3_qjl", "unbiased")
+    np.testing.assert_array_equal(keys[:, :256], oracle.dequantize(blocks, "tq3_qjl", 64))
+    np.testing.assert_array_equal(keys[:, 256:], window[:, 256:])
 
 
 def test_dense_rotation(cpu_backend, rng):

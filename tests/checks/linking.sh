@@ -20,7 +20,7 @@ export PKG_CONFIG_PATH=$(dirname "$(find "$prefix" -name turboquant.pc)")
 libdir=$(pkg-config --variable=libdir turboquant)
 
 python tests/linking/describe_abi.py "$libdir/libturboquant.so" | diff -u tests/linking/abi.txt -
-readelf -d "$libdir/libturboquant.so" | grep 'SONAME.*libturboquant\.so\.1\]'
+readelf -d "$libdir/libturboquant.so" | grep 'SONAME.*libturboquant\.so\.2\]'
 if nm -g --defined-only --format=just-symbols "$libdir/libturboquant.a" | grep -v '^tq_\|:$\|^$'; then
     echo "The static library defines the names above, which may clash with an engine's."
     exit 1

@@ -7,19 +7,18 @@
 enum { MOST_HEADS = 2, MOST_PAGES = 2, MOST_REQUESTS = 3, MOST_ENTRIES = 5, MOST_BLOCKS = 6 };
 
 /* Gives a page that the library has to refuse, or hide, if there is no memory for it. */
-static tq_tiled_page take_page(input *in, int64_t key_dim, int64_t value_dim) {
+static tq_page take_page(input *in, int64_t key_dim, int64_t value_dim) {
     const tq_format keys = (uint8_t)take_format(in, TQ_FORMAT_F32, LAST_FORMAT);
     const tq_format values = (uint8_t)take_format(in, TQ_FORMAT_F32, LAST_FORMAT);
     const int64_t bytes = tq_tiled_page_bytes(keys, values, key_dim, value_dim);
     void *data = take_buffer(in, bytes ? bytes : 16, 1);
-    return (tq_tiled_page){rarely(in) ? NULL : data,
-                           take_bool(in) ? take_buffer(in, key_dim, sizeof(uint16_t)) : NULL,
-                           (uint8_t)keys, (uint8_t)values};
+    return (tq_page){rarely(in) ? NULL : data,
+                     take_bool(in) ? take_buffer(in, key_dim, sizeof(uint16_t)) : NULL,
+                     (uint8_t)keys, (uint8_t)values};
 }
 
-static const tq_tiled_page *take_table(input *in, int64_t count, int64_t key_dim,
-                                       int64_t value_dim) {
-    tq_tiled_page *pages = host_memory(&in->memory, count * (int64_t)sizeof *pages);
+static const tq_page *take_table(input *in, int64_t count, int64_t key_dim, int64_t value_dim) {
+    tq_page *pages = host_memory(&in->memory, count * (int64_t)sizeof *pages);
     for (int64_t i = 0; i < count; i++) pages[i] = take_page(in, key_dim, value_dim);
     return pages;
 }
@@ -49,10 +48,10 @@ void call_tiling(session *state) {
     args.keys = take_float_rows(in, (shape){1, rows, args.key_dim});
     args.values =
         take_float_rows(in, (shape){1, rows, args.value_dim ? args.value_dim : args.key_dim});
-    const tq_tiled_page page = take_page(in, args.key_dim, args.value_dim);
+    const tq_page page = take_page(in, args.key_dim, args.value_dim);
     const int64_t bytes =
         tq_tiled_page_bytes(page.key_format, page.value_format, args.key_dim, args.value_dim);
-    tq_tiled_page twin = page;
+    tq_page twin = page;
     if (bytes) twin.data = copy_of(in, page.data, bytes);
 
     const __typeof__(&tq_seal_tiled) call = replaces ? tq_replace_tiled_rows : tq_seal_tiled;

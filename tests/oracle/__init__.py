@@ -8,8 +8,9 @@ from .accuracy import assert_accurate, assert_attention_accurate, assert_same_bi
 from .arithmetic import FLOATS, RefusedError
 from .attention import attention
 from .codec import FORMATS, dequantize, dot, quantize, row_bytes
-from .pages import PAGE_TOKENS, Page, decode_page, observe_queries, seal_page
-from .tiled_pages import TiledPage, decode_tiled, replace_tiled_rows, seal_tiled
+from .guard import observe_queries, seal_page
+from .pages import PAGE_TOKENS, Page, decode_tiled, replace_tiled_rows, seal_tiled
+from .row_pages import RowPage, decode_row_page, migrate_row_page
 
 __all__ = [
     "FLOATS",
@@ -17,15 +18,16 @@ __all__ = [
     "PAGE_TOKENS",
     "Page",
     "RefusedError",
-    "TiledPage",
+    "RowPage",
     "assert_accurate",
     "assert_attention_accurate",
     "assert_same_bits",
     "attention",
-    "decode_page",
+    "decode_row_page",
     "decode_tiled",
     "dequantize",
     "dot",
+    "migrate_row_page",
     "observe_queries",
     "quantize",
     "replace_tiled_rows",

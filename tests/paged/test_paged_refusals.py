@@ -60,9 +60,9 @@ def test_a_request_outside_its_batch_or_table(engine, step, name, index, value):
         (2, 1e5, "value row .* of head 1 is too large"),
     ],
 )
-def test_a_bad_value(engine, step, gpu, side, value, message):
+def test_a_bad_value(engine, step, side, value, message):
     step[side][2, 1, 5] = value
-    with pytest.raises(ValueError, match=message if gpu else f"request 1, .* 38[78]: {message}"):
+    with pytest.raises(ValueError, match=message):
         engine.layer.step(*step)
 
 

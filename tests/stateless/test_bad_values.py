@@ -6,6 +6,7 @@ from stateless_inputs import BLOCK_FORMATS, FLOAT_FORMATS, gaussian, qkv, stored
 
 import oracle
 import turboquant_c as tq
+from turboquant_c._stateless.pages import place_heads
 
 not_finite = pytest.mark.parametrize("bad", [np.nan, np.inf, -np.inf])
 query_counts = pytest.mark.parametrize("n", [1, 20])
@@ -154,19 +155,19 @@ def test_a_page_beyond_its_float_format(backend, rng):
 
 
 @query_counts
-@pytest.mark.parametrize(
-    "damage", [{"key_format": 200}, {"value_format": 200}, {"key_format": 1, "conditioned": True}]
-)
-def test_an_entry_that_sealing_never_writes(backend, rng, monkeypatch, n, damage):
+@pytest.mark.parametrize("damaged", ["key_format", "value_format"])
+def test_an_entry_that_sealing_never_writes(backend, rng, monkeypatch, n, damaged):
     q, k, v = qkv(rng, (4, 2), n, tq.PAGE_TOKENS, 64)
     pages = [tq.seal_page(k, v, backend=backend) for _ in range(3)]
     mask = np.arange(3 * tq.PAGE_TOKENS) // tq.PAGE_TOKENS != 1
     expected = tq.attention(q, segments=pages, mask=mask, backend=backend)
 
-    entry, damaged = tq.PageHead.entry, pages[1].heads[1]
-    monkeypatch.setattr(
-        tq.PageHead, "entry", lambda head: entry(head) | (damage if head is damaged else {})
-    )
+    def place_damaged_heads(call, heads):
+        entries = place_heads(call, heads)
+        setattr(entries[3], damaged, 200)
+        return entries
+
+    monkeypatch.setattr("turboquant_c._stateless.segments.place_heads", place_damaged_heads)
     hidden = tq.attention(q, segments=pages, mask=mask, backend=backend)
     oracle.assert_same_bits(hidden, expected)
     mask[200] = True

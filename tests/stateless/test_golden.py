@@ -17,8 +17,8 @@ import pytest
 import oracle
 import turboquant_c as tq
 from oracle.codec import pack
+from oracle.guard import LADDER
 from oracle.rotations import splitmix64
-from oracle.tiled_pages import LADDER
 
 GOLDEN = Path(__file__).parents[1] / "golden" / "blocks.json"
 GOLDEN_PAGES = GOLDEN.with_name("tiled_pages.json")

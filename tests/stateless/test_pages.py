@@ -1,10 +1,11 @@
-"""Sealing gives the oracle's bytes, and attention reads the pages."""
+"""Sealing under the guard gives the oracle's bytes, and attention reads the pages."""
 
 from dataclasses import replace
 
 import numpy as np
 import pytest
 from stateless_inputs import BLOCK_FORMATS, FLOAT_FORMATS, gaussian, qkv, uneven
+from tiled_inputs import decoded
 
 import oracle
 import turboquant_c as tq
@@ -19,28 +20,11 @@ def check_seal(backend, k, v, keys="tq3", values="tq3", statistics=None, **optio
         if statistics:
             options |= {"query_sums": statistics.sums[h], "observed": statistics.observed}
         expected = oracle.seal_page(k[h], v[h], keys, values, **options)
-        assert as_oracle_page(head)[1:] == expected[1:]
+        assert (head.key_format, head.value_format) == expected[1:3]
+        assert head.logit_error == expected.logit_error
+        np.testing.assert_array_equal(head.balance, expected.balance)
         oracle.assert_same_bits(*(np.frombuffer(x.data, np.uint8) for x in (head, expected)))
     return page
-
-
-def as_oracle_page(head):
-    return oracle.Page(
-        head.data, head.key_format, head.value_format, head.conditioned, head.logit_error
-    )
-
-
-def decoded(pages):
-    """k and v as [kv_heads, tokens, dim]."""
-
-    def one(page):
-        heads = [
-            oracle.decode_page(as_oracle_page(head), page.key_dim, page.value_dim, seed=page.seed)
-            for head in page.heads
-        ]
-        return [np.stack(side)[:, : page.tokens] for side in zip(*heads, strict=True)]
-
-    return [np.concatenate(side, axis=1) for side in zip(*map(one, pages), strict=True)]
 
 
 @pytest.mark.parametrize("dtype", FLOAT_FORMATS)
@@ -85,15 +69,16 @@ def test_sealing_under_the_dense_rotation(cpu_backend, rng):
 @pytest.mark.parametrize(
     ("first", "expected"),
     [
-        ("tq2", ["tq2", "tq3", "tq4", "tq8", "float16"]),
-        ("tq3_qjl", ["tq3_qjl", "tq3_qjl", "tq4", "tq8", "float16"]),
+        ("tq2", ["tq2", "tq3", "tq4", "tq6", "float16"]),
+        ("tq3_qjl", ["tq3_qjl", "tq3_qjl", "tq4", "tq6", "float16"]),
         ("tq5", ["tq5", "tq5", "tq5", "tq6", "float16"]),
     ],
 )
 def test_the_guard_widens_each_head_as_far_as_it_needs(backend, rng, first, expected):
     k = gaussian(rng, 5, PAGE, 64) * np.float32([1, 1.8, 3.5, 12, 200])[:, None, None]
     k, v = k.astype(np.float16), gaussian(rng, 5, PAGE, 64)
-    page = check_seal(backend, k, v, first)
+    statistics = tq.QueryStatistics(np.full((5, 64), 2, np.float32), 128)  # of unit variance
+    page = check_seal(backend, k, v, first, statistics=statistics)
     assert [head.key_format for head in page.heads] == expected
     assert all(head.logit_error <= 0.4 for head in page.heads)  # the default limit
 
@@ -143,14 +128,19 @@ def test_attention_over_pages_and_an_exact_tail(
     assert len({head.key_format for page in pages for head in page.heads}) > 1
     tail = k[:, 2 * PAGE :], v[:, 2 * PAGE :]
     result = tq.attention(q, segments=[*pages, tail], return_lse=True, backend=backend, **options)
-    reference = [np.concatenate(pair, axis=1) for pair in zip(decoded(pages), tail, strict=True)]
+    reference = [np.concatenate(pair, axis=1) for pair in zip(decoded(*pages), tail, strict=True)]
     oracle.assert_attention_accurate(result, q, (k, v), reference, half_precision=gpu, **options)
 
 
 @pytest.mark.parametrize(
     "options",
-    [{"keys": "tq3_qjl"}, {"condition_keys": False}, {"max_logit_error": 0, "values": "float16"}],
-    ids=["qjl", "unconditioned", "exact"],
+    [
+        {"keys": "tq3_qjl"},
+        {"keys": "tq4", "values": "tq3_qjl"},
+        {"keys": "tq3_qjl", "values": "tq3_qjl", "condition_keys": False},
+        {"max_logit_error": 0, "values": "float16"},
+    ],
+    ids=["qjl keys", "qjl values", "unconditioned", "exact"],
 )
 def test_attention_over_a_partly_filled_page(backend, gpu, rng, options):
     q, k, v = qkv(rng, tokens=2 * PAGE, dim=64)
@@ -158,7 +148,39 @@ def test_attention_over_a_partly_filled_page(backend, gpu, rng, options):
     pages = [first, replace(second, tokens=45)]
     result = tq.attention(q, segments=pages, return_lse=True, backend=backend)
     original = k[:, : PAGE + 45], v[:, : PAGE + 45]
-    oracle.assert_attention_accurate(result, q, original, decoded(pages), half_precision=gpu)
+    oracle.assert_attention_accurate(result, q, original, decoded(*pages), half_precision=gpu)
+
+
+@pytest.mark.parametrize(("q_heads", "n"), [(64, 1), (4, 40)], ids=["decode", "prefill"])
+@pytest.mark.parametrize(("dim", "value_dim"), [(128, 128), (150, 200)])
+def test_attention_over_several_tables_of_any_layout(backend, gpu, rng, q_heads, n, dim, value_dim):
+    q, k, v = qkv(rng, (q_heads, 2), n, 4 * PAGE, dim, value_dim)
+    k, v = 0.5 * uneven(rng, *k.shape), v + 3 * gaussian(rng, 2, 1, value_dim)
+    layouts = [("tq3", "tq4"), ("tq3_qjl", "tq3_qjl"), ("tq4", "tq3_qjl"), ("tq3_qjl", "float16")]
+    pages = [
+        tq.seal_page(
+            *(x[:, i * PAGE : (i + 1) * PAGE] for x in (k, v)), *formats, max_logit_error=None
+        )
+        for i, formats in enumerate(layouts)
+    ]
+    pages[0], pages[2] = replace(pages[0], tokens=100), replace(pages[2], tokens=70)
+    held = np.r_[:100, PAGE : 2 * PAGE + 70, 3 * PAGE : 4 * PAGE]
+    result = tq.attention(q, segments=pages, return_lse=True, backend=backend)
+    original = k[:, held], v[:, held]
+    oracle.assert_attention_accurate(result, q, original, decoded(*pages), half_precision=gpu)
+
+
+@pytest.mark.parametrize("dims", [(128, 64), (150, 200)])
+def test_replacing_and_decoding_rows_of_blocks(backend, rng, dims):
+    (k, v), (new_k, new_v) = ([uneven(rng, 1, n, dim) for dim in dims] for n in (PAGE, 9))
+    page = check_seal(backend, k, v, "tq3_qjl", "tq3_qjl", max_logit_error=None)
+    expected = oracle.seal_page(k[0], v[0], "tq3_qjl", "tq3_qjl", max_logit_error=None)
+    expected = oracle.replace_tiled_rows(expected, 30, new_k[0], new_v[0])
+    page = tq.replace_tiled_rows(page, 30, new_k, new_v, backend=backend)
+    assert page.heads[0].data == expected.data
+    rows = tq.decode_tiled(page, 20, 50, backend=backend)
+    for actual, wanted in zip(rows, oracle.decode_tiled(expected, *dims), strict=True):
+        oracle.assert_same_bits(actual[0], wanted[20:70])
 
 
 def test_pages_shrug_off_key_offsets_that_ruin_plain_blocks(backend, emulated, rng):
@@ -167,7 +189,7 @@ def test_pages_shrug_off_key_offsets_that_ruin_plain_blocks(backend, emulated, r
 
     def error(keys, condition_keys):
         options = {"condition_keys": condition_keys, "max_logit_error": None}
-        segments = sealed(backend, keys, v, **options)
+        segments = sealed(backend, keys, v, statistics=tq.observe_queries(q, 1), **options)
         out = tq.attention(q, segments=segments, causal=False, backend=backend)
         return oracle.rms(out - oracle.attention(q, keys, v, causal=False).output)
 

@@ -24,7 +24,7 @@ import turboquant_c as tq
 from turboquant_c._arrays.inputs import view_of
 from turboquant_c._arrays.placement import begin
 from turboquant_c._native.library import checked, ffi, lib, struct
-from turboquant_c._stateless.tiled_pages import place_heads
+from turboquant_c._stateless.pages import place_heads
 
 # Each has the 64 rows that the bound is stated for.
 decode_and_prefill = pytest.mark.parametrize(
@@ -157,12 +157,9 @@ def test_another_rotation(check, gpu, rng, rotation):
     check(q, k, v, oracle_pages(k, v, "tq4", "tq3", rotation=rotation, seed=7))
 
 
-def test_tiled_pages_form_one_run(rng):
+def test_pages_share_one_rotation(rng):
     q, k, v = qkv(rng, tokens=PAGE, dim=64)
     page = tq.seal_tiled(k, v)
-    for segments in [page, (k, v), page], [replace(page, tokens=9), page]:
-        with pytest.raises(ValueError, match="tiled pages must follow each other"):
-            tq.attention(q, segments=segments)
     with pytest.raises(ValueError, match="one rotation and seed"):
         tq.attention(q, segments=[page, replace(page, seed=1)])
 

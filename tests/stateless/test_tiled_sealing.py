@@ -246,7 +246,7 @@ def test_sizes():
     assert tq.tiled_page_bytes("tq3", "tq3", 128) == 104 * PAGE
     assert tq.tiled_page_bytes("tq3", "tq3", 64) == 54 * PAGE
     for keys, values in zip(SIDE_FORMATS, reversed(SIDE_FORMATS), strict=True):
-        expected = sum(map(oracle.tiled_pages.side_bytes, (keys, values), (193, 7)))
+        expected = sum(map(oracle.pages.side_bytes, (keys, values), (193, 7)))
         assert tq.tiled_page_bytes(keys, values, 193, 7) == expected
 
 
@@ -272,7 +272,7 @@ REFUSED = {
     "number of heads must be at least 1": lambda x, _: tq.seal_tiled(x[:0], x[:0]),
     "value_dim must be at least 1": lambda x, _: tq.seal_tiled(x, x[..., :0]),
     "key_dim must be at most 4096": lambda x, _: tq.seal_tiled(np.tile(x, 65), x),
-    "keys must be one of .* not 'tq3_qjl'": lambda x, _: tq.seal_tiled(x, x, "tq3_qjl"),
+    "keys must be one of .* not 'tq7'": lambda x, _: tq.seal_tiled(x, x, "tq7"),
     r"balance must have shape \[2, dim\]": lambda x, _: tq.seal_tiled(x, x, balance=x[0, 0]),
     "balance of 64 factors, not 128": lambda x, _: tq.seal_tiled(x, x, balance=x[..., 0]),
     "head 0 must be positive": lambda x, _: tq.seal_tiled(x, x, balance=0 * x[:, 0]),
@@ -286,7 +286,7 @@ REFUSED = {
     r"v must have shape \(2, 3, 64\)": lambda x, p: tq.replace_tiled_rows(p, 0, x[:, :3], x),
     r"k must have shape \(2, 0, 64\)": lambda x, page: tq.replace_tiled_rows(page, 0, x[0, 0]),
     "has no data": lambda x, page: tq.replace_tiled_rows(hidden(page), 0, x),
-    "must be a TiledPage, not Page": lambda x, _: tq.decode_tiled(tq.seal_page(x, x)),
+    "must be a Page, not tuple": lambda x, _: tq.decode_tiled((x, x)),
     "first must be at most 127": lambda _, page: tq.decode_tiled(page, 128),
     "count must be at most 28": lambda _, page: tq.decode_tiled(page, 100, 29),
     "must hold 6912 bytes, not 3": lambda _, p: replace(
@@ -294,7 +294,7 @@ REFUSED = {
     ),
     "must hold 10112 bytes": lambda _, page: replace(page, key_dim=128),
     "data must be bytes": lambda *_: tq.TiledHead(bytearray(6912), "tq3", "tq3"),
-    "must be a TiledHead": lambda x, page: replace(page, heads=tq.seal_page(x, x).heads),
+    "must be a TiledHead": lambda _, page: replace(page, heads=[page.heads[0].data]),
 }
 
 

@@ -6,7 +6,7 @@ from stateless_inputs import FLOAT_FORMATS
 
 import oracle
 import turboquant_c as tq
-from oracle.tiled_pages import LADDER
+from oracle.guard import LADDER
 
 PAGE = tq.PAGE_TOKENS
 WIDTHS = list(LADDER)
@@ -20,7 +20,7 @@ def random_balance(rng, kv_heads, dim):
 
 def as_oracle_page(head):
     balance = None if head.balance is None else np.float32(head.balance)
-    return oracle.TiledPage(head.data, head.key_format, head.value_format, balance)
+    return oracle.Page(head.data, head.key_format, head.value_format, balance)
 
 
 def rotation_of(page):
@@ -75,7 +75,7 @@ def side_at(page, head, side):
     stored = page.heads[head]
     if side == "value":
         return stored.value_format, 0, page.value_dim
-    keys_at = oracle.tiled_pages.side_bytes(stored.value_format, page.value_dim)
+    keys_at = oracle.pages.side_bytes(stored.value_format, page.value_dim)
     return stored.key_format, keys_at, page.key_dim
 
 
@@ -90,7 +90,7 @@ def with_bytes(page, head, at, new):
 def last_part(fmt, dim):
     """Where the last block's part of a side starts, and its channels."""
     *earlier, size = oracle.codec.block_sizes(dim)
-    return sum(oracle.tiled_pages.side_bytes(fmt, n) for n in earlier), size
+    return sum(oracle.pages.side_bytes(fmt, n) for n in earlier), size
 
 
 def with_bad_row(page, head, side, row, bad=np.nan):

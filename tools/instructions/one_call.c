@@ -19,12 +19,12 @@ static tensor repeated_rows(workspace *space, tq_format format) {
 
 /* One page over and over. Its bytes are finite as scales, and any do as codes. */
 static tq_tiled_segment repeated_pages(workspace *space, tq_format format, int64_t tokens) {
-    static tq_tiled_page pages[MOST_TOKENS / TQ_PAGE_TOKENS];
+    static tq_page pages[MOST_TOKENS / TQ_PAGE_TOKENS];
     const int64_t bytes = tq_tiled_page_bytes(format, format, DIM, DIM);
     void *data = memset(backend_memory(space, bytes), 0x3c, (size_t)bytes);
     for (size_t i = 0; i < COUNT_OF(pages); i++) {
-        pages[i] = (tq_tiled_page){
-            .data = data, .key_format = (uint8_t)format, .value_format = (uint8_t)format};
+        pages[i] =
+            (tq_page){.data = data, .key_format = (uint8_t)format, .value_format = (uint8_t)format};
     }
     return (tq_tiled_segment){.count = tokens, .pages = pages};
 }

@@ -75,24 +75,22 @@ static void store_rows(attention_call *call, const attention_case *subject) {
     call->args.segment_count = cut ? 2 : 1;
 }
 
-/* Reads a page's first `count` tokens, by its layout in docs/format.md. */
 static void decode_page(workspace *space, const tq_page *page, const attention_problem *problem,
                         int64_t count, float *keys, float *values) {
-    const shape key_size = {1, TQ_PAGE_TOKENS, problem->keys.dim};
-    const shape value_size = {1, TQ_PAGE_TOKENS, problem->value_dim};
-    const char *at = download(space, page->data, tq_page_bytes(page, key_size.dim, value_size.dim));
-    const tensor stored_values = tensor_upload(space, page->value_format, value_size, at);
-    memcpy(values, tensor_to_floats(space, stored_values), count * value_size.dim * sizeof *values);
-    at += stored_values.rows.bytes;
-    const tensor stored_keys = tensor_upload(space, page->key_format, key_size, at);
-    memcpy(keys, tensor_to_floats(space, stored_keys), count * key_size.dim * sizeof *keys);
-    if (!page->conditioned) return;
-    at += stored_keys.rows.bytes;
-    const float *means = unpack_floats(space, TQ_FORMAT_BF16, at, 2 * key_size.dim);
-    const float *balances = means + key_size.dim;
-    for (int64_t i = 0; i < count * key_size.dim; i++) {
-        keys[i] = means[i % key_size.dim] + balances[i % key_size.dim] * keys[i];
-    }
+    const int64_t key_bytes = count * tq_row_bytes(TQ_FORMAT_F32, problem->keys.dim);
+    const int64_t value_bytes = count * tq_row_bytes(TQ_FORMAT_F32, problem->value_dim);
+    const tq_decode_tiled_args args = {
+        .size = sizeof args,
+        .kv_heads = 1,
+        .key_dim = problem->keys.dim,
+        .value_dim = problem->value_dim,
+        .pages = page,
+        .count = count,
+        .keys = {backend_memory(space, key_bytes), key_bytes, TQ_FORMAT_F32},
+        .values = {backend_memory(space, value_bytes), value_bytes, TQ_FORMAT_F32}};
+    MUST(tq_decode_tiled, space->context, &args, NULL);
+    memcpy(keys, download(space, args.keys.data, key_bytes), (size_t)key_bytes);
+    memcpy(values, download(space, args.values.data, value_bytes), (size_t)value_bytes);
 }
 
 static void seal_page(workspace *space, const attention_case *subject, tensor keys, tensor values,

@@ -95,9 +95,9 @@ static void compare_sealing(validation *run, const seal_case *subject) {
     expect_same_bytes(run, "query sums", got.query_sums, want.query_sums,
                       KV_HEADS * subject->key_dim * (int64_t)sizeof(float));
     for (int head = 0; head < KV_HEADS; head++) {
-        expect_same_bytes(run, "a page's predicted error and formats", &got.pages[head].logit_error,
-                          &want.pages[head].logit_error,
-                          sizeof(tq_page) - offsetof(tq_page, logit_error));
+        expect_same_bytes(run, "a page's predicted error and formats", &got.pages[head].key_format,
+                          &want.pages[head].key_format,
+                          sizeof(tq_page) - offsetof(tq_page, key_format));
         expect_same_bytes(run, "a page", got.slots + head * got.slot_bytes,
                           want.slots + head * want.slot_bytes,
                           tq_page_bytes(&want.pages[head], subject->key_dim, subject->value_dim));

@@ -22,8 +22,7 @@ uint16_t *draw_balance(workspace *space, int64_t count, uint64_t *random) {
     return factors;
 }
 
-tq_seal_tiled_args seal_args(tensor keys, tensor values, const tq_tiled_page *pages,
-                             int64_t first) {
+tq_seal_tiled_args seal_args(tensor keys, tensor values, const tq_page *pages, int64_t first) {
     return (tq_seal_tiled_args){.size = sizeof(tq_seal_tiled_args),
                                 .kv_heads = keys.shape.heads,
                                 .key_dim = keys.shape.dim,
@@ -35,7 +34,7 @@ tq_seal_tiled_args seal_args(tensor keys, tensor values, const tq_tiled_page *pa
                                 .values = values.rows};
 }
 
-void decode_tiled(workspace *space, const tq_tiled_page *pages, int64_t first, tensor keys,
+void decode_tiled(workspace *space, const tq_page *pages, int64_t first, tensor keys,
                   tensor values) {
     const tq_decode_tiled_args args = {.size = sizeof args,
                                        .kv_heads = keys.shape.heads,
@@ -62,8 +61,8 @@ tiled_tokens store_in_tiles(workspace *space, tensor keys, tensor values, int64_
     const int64_t heads = keys.shape.heads;
     const int64_t count = keys.shape.count - first;
     const int64_t table_bytes =
-        (count + TQ_PAGE_TOKENS - 1) / TQ_PAGE_TOKENS * heads * (int64_t)sizeof(tq_tiled_page);
-    tq_tiled_page *table = host_memory(space, table_bytes);
+        (count + TQ_PAGE_TOKENS - 1) / TQ_PAGE_TOKENS * heads * (int64_t)sizeof(tq_page);
+    tq_page *table = host_memory(space, table_bytes);
     const uint16_t *shared = upload_balance(space, keys.shape.dim, random);
     const tensor decoded[2] = {
         tensor_from_floats(space, TQ_FORMAT_F32, keys.shape, tensor_to_floats(space, keys)),
@@ -73,13 +72,13 @@ tiled_tokens store_in_tiles(workspace *space, tensor keys, tensor values, int64_
         const int64_t start = first + index * TQ_PAGE_TOKENS;
         const bool is_full = keys.shape.count - start >= TQ_PAGE_TOKENS;
         const int64_t rows = is_full ? TQ_PAGE_TOKENS : keys.shape.count - start;
-        tq_tiled_page page = {NULL, shared, (uint8_t)formats[0], (uint8_t)formats[1]};
+        tq_page page = {NULL, shared, (uint8_t)formats[0], (uint8_t)formats[1]};
         if (index % 3 == 2) {
-            page = (tq_tiled_page){NULL, upload_balance(space, keys.shape.dim, random),
-                                   TQ_FORMAT_TQ5, TQ_FORMAT_TQ4};
+            page = (tq_page){NULL, upload_balance(space, keys.shape.dim, random), TQ_FORMAT_TQ5,
+                             TQ_FORMAT_TQ4};
         }
         if (!is_full) page.key_format = page.value_format = TQ_FORMAT_F16;
-        tq_tiled_page *pages = table + index * heads;
+        tq_page *pages = table + index * heads;
         for (int64_t head = 0; head < heads; head++) {
             pages[head] = page;
             pages[head].data = page_of_nan(

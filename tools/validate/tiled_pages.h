@@ -10,8 +10,8 @@ tensor uneven_rows(workspace *space, tq_format format, shape size, uint64_t *ran
 uint16_t *draw_balance(workspace *space, int64_t count, uint64_t *random);
 
 /* The tensors' rows are those of the pages from `first` on. */
-tq_seal_tiled_args seal_args(tensor keys, tensor values, const tq_tiled_page *pages, int64_t first);
-void decode_tiled(workspace *space, const tq_tiled_page *pages, int64_t first, tensor keys,
+tq_seal_tiled_args seal_args(tensor keys, tensor values, const tq_page *pages, int64_t first);
+void decode_tiled(workspace *space, const tq_page *pages, int64_t first, tensor keys,
                   tensor values);
 
 typedef struct tiled_tokens {

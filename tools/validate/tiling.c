@@ -39,19 +39,19 @@ static int64_t page_bytes(const tiling_case *subject, int head) {
                                subject->key_dim, subject->value_dim);
 }
 
-static void make_pages(workspace *space, const tiling_case *subject, tq_tiled_page *pages,
+static void make_pages(workspace *space, const tiling_case *subject, tq_page *pages,
                        uint64_t *random) {
     for (int head = 0; head < KV_HEADS; head++) {
         pages[head] =
-            (tq_tiled_page){backend_memory(space, page_bytes(subject, head)), NULL,
-                            (uint8_t)subject->formats[head][0], (uint8_t)subject->formats[head][1]};
+            (tq_page){backend_memory(space, page_bytes(subject, head)), NULL,
+                      (uint8_t)subject->formats[head][0], (uint8_t)subject->formats[head][1]};
     }
     pages[0].balance = upload(space, draw_balance(space, subject->key_dim, random),
                               subject->key_dim * (int64_t)sizeof(uint16_t));
 }
 
 static tq_seal_tiled_args draw_rows(workspace *space, const tiling_case *subject,
-                                    const tq_tiled_page *pages, int64_t first, int64_t count,
+                                    const tq_page *pages, int64_t first, int64_t count,
                                     uint64_t *random) {
     const tensor keys = draw(space, subject, (shape){KV_HEADS, count, subject->key_dim}, random);
     return seal_args(keys,
@@ -66,7 +66,7 @@ typedef struct tiled {
 } tiled;
 
 static tiled tile(workspace *space, const tiling_case *subject, uint64_t random) {
-    tq_tiled_page pages[KV_HEADS];
+    tq_page pages[KV_HEADS];
     make_pages(space, subject, pages, &random);
     tiled result;
     tq_seal_tiled_args args = draw_rows(space, subject, pages, 0, TQ_PAGE_TOKENS, &random);
@@ -118,7 +118,7 @@ static void check_refusal(validation *run, float bad, const char *words) {
     float *values = random_floats(run->tested, value_count(size), &run->random);
     values[(TQ_PAGE_TOKENS + 77) * size.dim + 5] = bad;
     const tiling_case subject = {"", size.dim, size.dim, F32, {{TQ3, TQ3}, {TQ3, TQ3}}};
-    tq_tiled_page pages[KV_HEADS];
+    tq_page pages[KV_HEADS];
     make_pages(run->tested, &subject, pages, &run->random);
     const tensor rows = tensor_from_floats(run->tested, F32, size, values);
     tq_seal_tiled_args args = seal_args(rows, rows, pages, 0);

@@ -4,7 +4,7 @@
 
 #include "layer/options.h"
 
-#define TQ_FILE_VERSION 2
+#define TQ_FILE_VERSION 3
 #define TQ_FILE_HEADER_BYTES 136 /* that of version 1 is shorter */
 #define TQ_FILE_CHECKSUM_BYTES 4
 
@@ -21,7 +21,8 @@ typedef struct tq_file_header {
     float profile_limit;
 } tq_file_header;
 
-enum { TQ_PLAIN_ROWS, TQ_CONDITIONED_ROWS, TQ_TILED };
+/* What an entry's page is. Only versions 1 and 2 have the first two, which are row pages. */
+enum { TQ_PLAIN_ROWS, TQ_CONDITIONED_ROWS, TQ_PAGE_LAYOUT };
 enum { TQ_OWN_BALANCE = 1, TQ_GUESSED = 2 };
 
 /* What a sealed page says of each head. Like rows, these are stored as they lie in memory. */

@@ -2,43 +2,39 @@
 #include <math.h>
 
 #include "api/profiles.h"
+#include "backend/describe.h"
 #include "cache/file/header.h"
 #include "cache/file/reader.h"
 #include "layer/choices.h"
 #include "layer/values.h"
+#include "legacy/row_pages.h"
 
 typedef struct loader {
     tq_reader *in;
     int version;
     const tq_cache_setup *setup;
     const tq_run *previous; /* the last sealed page */
+    bool has_row_page;      /* the one at hand */
 } loader;
 
 /* A cut page's keys may have become exact, whatever the guard's limit. */
-static bool is_possible(const loader *self, int64_t head, const tq_stored_head *stored,
-                        bool is_tiled) {
-    const tq_cache_options *options = &self->setup->options;
-    tq_stored_head choices[TQ_FORMATS + 1];
-    int count = tq_list_choices(options, head, is_tiled, choices);
-    if (self->version >= 2 && choices[0].conditioned) {
-        choices[count++] = (tq_stored_head){.key_format = (uint8_t)options->window_format,
-                                            .value_format = choices[0].value_format};
-    }
-    for (int i = 0; i < count; i++) {
-        if (stored->key_format == choices[i].key_format &&
-            stored->value_format == choices[i].value_format &&
-            stored->conditioned == choices[i].conditioned) {
-            return true;
-        }
-    }
-    return false;
+static bool has_possible_formats(const tq_cache_options *options, int64_t head,
+                                 const tq_file_entry *entry) {
+    tq_page choices[TQ_FORMATS];
+    const int count = tq_list_choices(options, head, choices);
+    bool found = tq_is_guarded(options) && entry->key_format == options->window_format;
+    for (int i = 0; i < count; i++) found |= entry->key_format == choices[i].key_format;
+    return found && entry->value_format == choices[0].value_format;
 }
 
-/* Row pages come from classic schemes and from version 1, and so never follow a tiled page. */
-static bool may_have_layout(const loader *self, bool is_tiled) {
-    const tq_cache_options *options = &self->setup->options;
-    if (is_tiled) return self->version >= 2 && tq_seals_tiled_pages(options);
-    return !options->profile && !(self->previous && self->previous->is_tiled);
+static bool has_possible_layout(const loader *self, const tq_file_entry *entry, bool has_balance) {
+    if (!self->has_row_page) return self->version >= 2 && entry->layout == TQ_PAGE_LAYOUT;
+    return self->version <= 2 && !self->setup->options.profile &&
+           entry->layout == (has_balance ? TQ_CONDITIONED_ROWS : TQ_PLAIN_ROWS);
+}
+
+static bool is_balanced(const tq_cache_options *options, int key_format) {
+    return tq_is_guarded(options) && tq_is_quantized(key_format);
 }
 
 static tq_status read_balance(const loader *self, int64_t head, bool is_own, tq_stored_head *stored,
@@ -57,43 +53,89 @@ static tq_status read_balance(const loader *self, int64_t head, bool is_own, tq_
     return tq_balance_create(self->setup, factors, NULL, &stored->balance, error);
 }
 
-static tq_status read_entry(const loader *self, int64_t head, tq_run *page, tq_error *error) {
+static tq_status read_entry(loader *self, int64_t head, tq_run *page, tq_error *error) {
+    const tq_cache_options *options = &self->setup->options;
     tq_file_entry entry = {0};
     TQ_TRY(tq_read_to_host(self->in, &entry, sizeof entry, error));
-    const bool is_tiled = entry.layout == TQ_TILED;
-    const bool has_balance =
-        is_tiled && !self->setup->options.profile && tq_is_quantized(entry.key_format);
-    const int flags = (has_balance ? TQ_OWN_BALANCE : 0) | (self->version >= 2 ? TQ_GUESSED : 0);
-    if (!(entry.logit_error >= 0 && entry.logit_error < INFINITY) || entry.layout > TQ_TILED ||
-        (entry.flags & ~flags) != 0) {
+    if (head == 0) self->has_row_page = entry.layout != TQ_PAGE_LAYOUT;
+    const bool has_balance = is_balanced(options, entry.key_format);
+    const bool balance_is_apart = has_balance && !self->has_row_page;
+    const int flags =
+        (balance_is_apart ? TQ_OWN_BALANCE : 0) | (self->version >= 2 ? TQ_GUESSED : 0);
+    if (!(entry.logit_error >= 0 && entry.logit_error < INFINITY) ||
+        entry.layout > TQ_PAGE_LAYOUT || (entry.flags & ~flags) != 0) {
         return TQ_MALFORMED(error, "a page's entry is out of range");
     }
-    if (head == 0) page->is_tiled = is_tiled;
+    if (!has_possible_layout(self, &entry, has_balance) ||
+        !has_possible_formats(options, head, &entry)) {
+        return TQ_MALFORMED(error, "a page has formats that its options rule out");
+    }
     tq_stored_head *stored = &page->heads[head];
     *stored = (tq_stored_head){.logit_error = entry.logit_error,
                                .key_format = entry.key_format,
                                .value_format = entry.value_format,
-                               .conditioned = entry.layout == TQ_CONDITIONED_ROWS,
                                .guessed = entry.flags & TQ_GUESSED};
-    if (is_tiled != page->is_tiled || !may_have_layout(self, is_tiled) ||
-        !is_possible(self, head, stored, is_tiled)) {
-        return TQ_MALFORMED(error, "a page has formats that its options rule out");
+    if (!balance_is_apart) return TQ_OK;
+    return read_balance(self, head, entry.flags & TQ_OWN_BALANCE, stored, error);
+}
+
+/* What a head of a row page migrates to, but for its memory. */
+static tq_page migrated_form(const tq_cache_options *options, const tq_stored_head *stored) {
+    return (tq_page){.key_format = stored->key_format,
+                     .value_format = stored->value_format,
+                     .holds_balance = is_balanced(options, stored->key_format)};
+}
+
+/* `page` is in ordinary memory, and has room for the row page behind it. */
+static tq_status migrate_through(const loader *self, const tq_page *page, tq_run *run, int64_t head,
+                                 tq_error *error) {
+    const tq_cache_options *options = &self->setup->options;
+    const int64_t key_dim = options->key_dim;
+    const int64_t value_dim = options->value_dim;
+    char *row_page = (char *)page->data + tq_page_bytes(page, key_dim, value_dim);
+    const int64_t bytes = tq_row_page_bytes(page, key_dim, value_dim);
+    TQ_TRY(tq_read_to_host(self->in, row_page, bytes, error));
+    if (tq_migrate_row_page(row_page, bytes, key_dim, value_dim, page, NULL) != TQ_OK) {
+        return TQ_MALFORMED(error, "a balance is out of range");
     }
-    return has_balance ? read_balance(self, head, entry.flags & TQ_OWN_BALANCE, stored, error)
-                       : TQ_OK;
+    tq_stored_head *stored = &run->heads[head];
+    TQ_TRY(tq_memory_copy(self->setup->context, stored->data, page->data,
+                          tq_run_head_bytes(options, run, head), TQ_COPY_TO_BACKEND, NULL, error));
+    if (!page->holds_balance) return TQ_OK;
+    return tq_balance_create(self->setup, tq_view_of(page, key_dim, value_dim).balance, NULL,
+                             &stored->balance, error);
+}
+
+static tq_status migrate_head(const loader *self, tq_run *run, int64_t head, tq_error *error) {
+    const tq_cache_options *options = &self->setup->options;
+    tq_page page = migrated_form(options, &run->heads[head]);
+    const int64_t bytes = tq_page_bytes(&page, options->key_dim, options->value_dim) +
+                          tq_row_page_bytes(&page, options->key_dim, options->value_dim);
+    TQ_TRY(tq_host_allocate(self->setup->context, bytes, &page.data, error));
+    const tq_status status = migrate_through(self, &page, run, head, error);
+    tq_host_free(self->setup->context, page.data, bytes);
+    return status;
 }
 
 /* Any bytes are safe in a sealed page: whatever reads it refuses what is not finite. */
-static tq_status fill_sealed(const loader *self, tq_run *page, tq_error *error) {
+static tq_status fill_sealed(loader *self, tq_run *page, tq_error *error) {
     const tq_cache_options *options = &self->setup->options;
     int64_t bytes = 0;
     for (int64_t head = 0; head < options->kv_heads; head++) {
         TQ_TRY(read_entry(self, head, page, error));
-        bytes += tq_run_head_bytes(options, page, head);
+        const tq_page form = migrated_form(options, &page->heads[head]);
+        bytes += self->has_row_page ? tq_row_page_bytes(&form, options->key_dim, options->value_dim)
+                                    : tq_run_head_bytes(options, page, head);
     }
     TQ_TRY(tq_expect_bytes(self->in, bytes, error));
     TQ_TRY(tq_run_allocate(self->setup, page, error));
-    return tq_read_to_backend(self->in, page->memory.data, bytes, (tq_float_rule){0}, error);
+    if (!self->has_row_page) {
+        return tq_read_to_backend(self->in, page->memory.data, bytes, (tq_float_rule){0}, error);
+    }
+    for (int64_t head = 0; head < options->kv_heads; head++) {
+        TQ_TRY(migrate_head(self, page, head, error));
+    }
+    return TQ_OK;
 }
 
 static tq_status read_sealed(loader *self, tq_run_list *list, bool was_cut, tq_error *error) {

@@ -47,10 +47,7 @@ static tq_status write_sealed(writer *out, const tq_run *run, const tq_run *prev
         const tq_stored_head *page = &run->heads[head];
         const bool own_balance = tq_has_own_balance(run, previous, head);
         const tq_file_entry entry = {
-            page->logit_error, page->key_format, page->value_format,
-            run->is_tiled       ? TQ_TILED
-            : page->conditioned ? TQ_CONDITIONED_ROWS
-                                : TQ_PLAIN_ROWS,
+            page->logit_error, page->key_format, page->value_format, TQ_PAGE_LAYOUT,
             (uint8_t)((own_balance ? TQ_OWN_BALANCE : 0) | (page->guessed ? TQ_GUESSED : 0))};
         TQ_TRY(write_host(out, &entry, sizeof entry, error));
         if (own_balance)

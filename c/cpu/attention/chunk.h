@@ -13,16 +13,17 @@ typedef struct tq_softmax {
 
 typedef struct tq_chunk_row {
     int64_t head;
-    int64_t query;
+    int64_t query; /* of its sequence */
     int64_t position;
     tq_interval reach;
 } tq_chunk_row;
 
-/* The keys or the values of a stretch: the codes of a tiled page, or else a list of rows. */
+/* The keys or the values of a stretch: tiles, or else a list of rows. */
 typedef struct tq_token_side {
     int format;
     const uint8_t *tiles;
-    intptr_t ahead; /* as in tq_tiles */
+    const uint8_t *means; /* of a page's rows of blocks, or NULL */
+    intptr_t ahead;       /* as in tq_tiles */
     tq_row_list list;
 } tq_token_side;
 
@@ -34,8 +35,7 @@ typedef struct tq_tokens {
     int count;
     int slots;               /* with padding */
     bool is_readable;        /* false if a page's entry is not valid */
-    const uint8_t *means;    /* of a row page, as in tq_page_view */
-    const uint16_t *balance; /* of a tiled page */
+    const uint16_t *balance; /* of a page, or NULL */
     tq_token_side keys;
     tq_token_side values;
     bool may_hide;        /* unless set, `hidden` is not filled in */
@@ -52,8 +52,11 @@ enum { TQ_FOR_NARROW_TILES = TQ_FORMATS, TQ_FOR_WIDE_TILES, TQ_FOR_TILES };
 /* The arrays lie in scratch. Those by block or plane hold `row_count` items for each in turn. */
 typedef struct tq_chunk {
     const tq_kernels *kernels;
-    const tq_attention_args *args;
-    int64_t kv_head;
+    const tq_batch *batch;
+    const tq_sequence *sequence;
+    int request;
+    int kv_head;
+    tq_interval span; /* of `rows`, among the sequence's */
     int row_count;
     tq_chunk_row rows[TQ_CHUNK_ROWS];
 
@@ -78,12 +81,12 @@ typedef struct tq_chunk {
     float *outputs;     /* rows of value_dim; over the stretches before those */
 } tq_chunk;
 
-/* stretches.c: `range` counts tokens from the start of the segment, and lies within one page. */
+/* stretches.c. `range` counts tokens from the start of the segment. `next` is the start of the page
+ * to prefetch, or NULL. */
 void tq_point_at_rows(const tq_chunk *chunk, const tq_segment *segment, tq_range range,
                       tq_tokens *tokens);
-void tq_point_at_row_page(const tq_chunk *chunk, const tq_segment *segment, tq_range range,
-                          tq_tokens *tokens);
-void tq_point_at_tiled_page(const tq_chunk *chunk, tq_range range, tq_tokens *tokens);
+void tq_point_at_page(const tq_chunk *chunk, const tq_page_view *page, const uint8_t *next,
+                      tq_place place, tq_tokens *tokens);
 
 /* tiles.c */
 /* Fills `scores`, and says whether all are finite. */
@@ -115,10 +118,12 @@ void tq_drain_sums(tq_chunk *chunk);
 
 /* walk.c */
 /* Runs the stages over the share's part of the stretches in reach, into `softmax` and `outputs`. */
-tq_fault tq_walk_context(tq_chunk *chunk, tq_share split);
+tq_fault tq_walk_context(tq_chunk *chunk, const tq_segment *segments, int64_t segment_count,
+                         tq_share split);
 
 static inline tq_fault tq_row_fault(const tq_chunk *chunk, int row, int kind) {
-    return tq_make_fault(kind, chunk->rows[row].head, chunk->rows[row].query);
+    return tq_make_fault(kind, chunk->rows[row].head,
+                         chunk->sequence->start + chunk->rows[row].query);
 }
 
 #endif

@@ -4,7 +4,8 @@
 #include "cpu/attention/chunk.h"
 
 static tq_interval slots_in_reach(const tq_chunk_row *row, const tq_tokens *tokens) {
-    return tq_tokens_within(row->reach, (int)tokens->position, tokens->count);
+    const tq_interval held = {tq_min(tokens->first, tokens->count), tokens->count};
+    return tq_overlap(held, tq_tokens_within(row->reach, (int)tokens->position, tokens->count));
 }
 
 bool tq_row_sees(const tq_chunk *chunk, int row, const tq_tokens *tokens, int slot) {
@@ -15,16 +16,13 @@ bool tq_row_sees(const tq_chunk *chunk, int row, const tq_tokens *tokens, int sl
 
 static void load_mask(const tq_chunk *chunk, const tq_chunk_row *row, int64_t position, int count,
                       float *bias) {
-    const tq_mask *mask = &chunk->args->mask;
-    const uint8_t *entries = (const uint8_t *)mask->data +
-                             (row->head * mask->head_stride + row->query * mask->row_stride);
-    if (mask->type == TQ_MASK_BOOL) {
+    const tq_kernel_rows *mask = &chunk->batch->mask;
+    const uint8_t *entries = tq_kernel_row_at(mask, row->head, chunk->sequence->start + row->query);
+    const int format = mask->format;
+    if (format == TQ_BOOLEAN_MASK) {
         for (int t = 0; t < count; t++) bias[t] = entries[position + t] ? 0.0f : -INFINITY;
         return;
     }
-    const int format = mask->type == TQ_MASK_F32   ? TQ_F32
-                       : mask->type == TQ_MASK_F16 ? TQ_F16
-                                                   : TQ_BF16;
     chunk->kernels->load_floats(format, entries + position * (tq_bits(format) / 8), count, bias);
 }
 
@@ -56,7 +54,7 @@ static tq_fault read_mask_row(tq_chunk *chunk, int r, tq_tokens *tokens) {
         return 0;
     }
     if (!mark_seen(bias, reach, tokens->hidden)) return tq_row_fault(chunk, r, TQ_FAULT_MASK);
-    if (chunk->args->mask_scales) scale_mask(bias, reach, chunk->args->mask_scales[row->head]);
+    if (chunk->batch->mask_scales) scale_mask(bias, reach, chunk->batch->mask_scales[row->head]);
     chunk->biases[r] = bias;
     return 0;
 }
@@ -84,15 +82,15 @@ static void skip_hidden(tq_tokens *tokens) {
 }
 
 tq_fault tq_read_masks(tq_chunk *chunk, tq_tokens *tokens) {
-    const tq_attention_args *args = chunk->args;
-    const bool has_mask = args->mask.type != TQ_MASK_NONE;
+    const tq_batch *batch = chunk->batch;
+    const bool has_mask = batch->mask.data != NULL;
     if (!has_mask && tokens->first == 0) return 0;
     for (int r = 0; r < chunk->row_count; r++) chunk->biases[r] = NULL;
     tokens->may_hide = true;
     memset(tokens->hidden, has_mask, sizeof tokens->hidden);
     memset(tokens->hidden, true, (size_t)tokens->first);
 
-    const bool heads_agree = args->mask.head_stride == 0 && !args->mask_scales;
+    const bool heads_agree = batch->mask.head_stride == 0 && !batch->mask_scales;
     for (int r = 0; has_mask && r < chunk->row_count; r++) {
         if (heads_agree && r > 0 && chunk->rows[r].query == chunk->rows[r - 1].query) {
             chunk->biases[r] = chunk->biases[r - 1];
@@ -112,16 +110,16 @@ static void add_alibi(float *logits, tq_interval reach, int64_t first_distance, 
 }
 
 void tq_apply_masks(tq_chunk *chunk, const tq_tokens *tokens) {
-    const tq_attention_args *args = chunk->args;
+    const tq_batch *batch = chunk->batch;
     for (int r = 0; r < chunk->row_count; r++) {
         const tq_chunk_row *row = &chunk->rows[r];
         const tq_interval reach = slots_in_reach(row, tokens);
         const float *bias = chunk->biases[r];
         float *logits = chunk->scores[r];
-        if (args->softcap > 0.0f) chunk->kernels->softcap(logits, tokens->slots, args->softcap);
-        if (args->alibi_slopes) {
+        if (batch->softcap > 0.0f) chunk->kernels->softcap(logits, tokens->slots, batch->softcap);
+        if (batch->alibi_slopes) {
             add_alibi(logits, reach, row->position - tokens->position,
-                      args->alibi_slopes[row->head]);
+                      batch->alibi_slopes[row->head]);
         }
         if (bias) {
             for (int t = reach.begin; t < reach.end; t++) logits[t] += bias[t];

@@ -46,7 +46,7 @@ static void prepare_queries(tq_chunk *chunk, const tq_plane *plane, const uint16
 }
 
 bool tq_score_tiles(tq_chunk *chunk, const tq_tokens *tokens) {
-    const tq_attention_args *args = chunk->args;
+    const tq_batch *batch = chunk->batch;
     const int rows = chunk->row_count;
     const bool wide = tq_bits(tokens->keys.format) > chunk->kernels->narrow_key_bits;
     const int form = wide ? TQ_FOR_WIDE_TILES : TQ_FOR_NARROW_TILES;
@@ -56,8 +56,8 @@ bool tq_score_tiles(tq_chunk *chunk, const tq_tokens *tokens) {
     chunk->prepared_balance = tokens->balance;
 
     bool finite = true;
-    for (int block = 0; block < tq_block_count((int)args->key_dim); block++) {
-        const tq_tiles keys = view_block(&tokens->keys, (int)args->key_dim, args->key_rotation,
+    for (int block = 0; block < tq_block_count(batch->key_dim); block++) {
+        const tq_tiles keys = view_block(&tokens->keys, batch->key_dim, batch->host_key_rotation,
                                          block, &chunk->tiled_planes[TQ_KEYS]);
         if (!is_prepared) prepare_queries(chunk, keys.plane, tokens->balance, wide);
         finite = chunk->kernels->score_tiles(&keys, &chunk->query_blocks[block * rows],
@@ -93,10 +93,10 @@ static tq_fault check_block(const tq_chunk *chunk, const tq_tokens *tokens, cons
 }
 
 tq_fault tq_find_bad_tiled_key(tq_chunk *chunk, const tq_tokens *tokens) {
-    const int dim = (int)chunk->args->key_dim;
+    const int dim = chunk->batch->key_dim;
     tq_fault fault = 0;
     for (int block = 0; !fault && block < tq_block_count(dim); block++) {
-        const tq_tiles keys = view_block(&tokens->keys, dim, chunk->args->key_rotation, block,
+        const tq_tiles keys = view_block(&tokens->keys, dim, chunk->batch->host_key_rotation, block,
                                          &chunk->tiled_planes[TQ_KEYS]);
         uint16_t scales[TQ_PAGE];
         fault = check_block(chunk, tokens, &keys, tokens->balance, TQ_FAULT_KEY, scales);
@@ -105,11 +105,11 @@ tq_fault tq_find_bad_tiled_key(tq_chunk *chunk, const tq_tokens *tokens) {
 }
 
 tq_fault tq_sum_tiles(tq_chunk *chunk, const tq_tokens *tokens, const float *totals) {
-    const int dim = (int)chunk->args->value_dim;
+    const int dim = chunk->batch->value_dim;
     const int rows = chunk->row_count;
     const float *weights = (const float *)chunk->scores;
     for (int block = 0; block < tq_block_count(dim); block++) {
-        tq_tiles values = view_block(&tokens->values, dim, chunk->args->value_rotation, block,
+        tq_tiles values = view_block(&tokens->values, dim, chunk->batch->host_value_rotation, block,
                                      &chunk->tiled_planes[TQ_VALUES]);
         tq_block_row *sums = &chunk->sums[2 * block * rows];
         if (chunk->kernels->sum_tiles(&values, weights, totals, rows, sums, sums + rows)) continue;

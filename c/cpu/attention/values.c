@@ -6,17 +6,17 @@
 #include "cpu/blocks.h"
 
 static int summed_planes(const tq_chunk *chunk) {
-    const int dim = (int)chunk->args->value_dim;
+    const int dim = chunk->batch->value_dim;
     if (chunk->summed_format == TQ_FOR_TILES) return 2 * tq_block_count(dim);
     return tq_plane_count(chunk->summed_format, dim);
 }
 
 /* The means of tiles are summed as float rows are, and any width stands for their codes. */
 static tq_plane summed_plane(const tq_chunk *chunk, int index) {
-    const tq_attention_args *args = chunk->args;
+    const tq_batch *batch = chunk->batch;
     const bool is_tiled = chunk->summed_format == TQ_FOR_TILES;
     const int format = !is_tiled ? chunk->summed_format : index % 2 ? TQ_F32 : TQ_TQ3;
-    return tq_plane_of(format, (int)args->value_dim, args->value_rotation,
+    return tq_plane_of(format, batch->value_dim, batch->host_value_rotation,
                        is_tiled ? index / 2 : index);
 }
 
@@ -40,7 +40,7 @@ void tq_drain_sums(tq_chunk *chunk) {
         const tq_plane plane = summed_plane(chunk, index);
         for (int r = 0; r < chunk->row_count; r++) {
             drain_row(chunk, &plane, chunk->sums[index * chunk->row_count + r],
-                      chunk->outputs + r * chunk->args->value_dim + plane.first);
+                      chunk->outputs + r * chunk->batch->value_dim + plane.first);
         }
     }
     chunk->summed_format = -1;
@@ -55,8 +55,8 @@ static void start_sums(tq_chunk *chunk, int format) {
 /* A larger logit has arrived, so all that was summed weighs less. */
 static void shrink_row(tq_chunk *chunk, int row, float factor) {
     chunk->softmax[row].total *= factor;
-    float *output = chunk->outputs + row * chunk->args->value_dim;
-    for (int c = 0; c < chunk->args->value_dim; c++) output[c] *= factor;
+    float *output = chunk->outputs + row * chunk->batch->value_dim;
+    for (int c = 0; c < chunk->batch->value_dim; c++) output[c] *= factor;
     for (int index = 0; index < summed_planes(chunk); index++) {
         float *sums = chunk->sums[index * chunk->row_count + row];
         for (int c = 0; c < TQ_BLOCK; c++) sums[c] *= factor;
@@ -102,11 +102,26 @@ static tq_fault sum_rows(tq_chunk *chunk, const tq_tokens *tokens) {
     return fault;
 }
 
+/* A page's rows are centred, so its means count with the sum of their weights. */
+static void add_means(tq_chunk *chunk, const uint8_t *stored, const float *totals) {
+    const int dim = chunk->batch->value_dim;
+    for (int block = 0; block < tq_block_count(dim); block++) {
+        const tq_plane plane = tq_plane_of(TQ_BF16, dim, NULL, block);
+        _Alignas(64) tq_block_row means;
+        tq_load_block(chunk->kernels, &plane, TQ_BF16, stored, means);
+        for (int r = 0; r < chunk->row_count; r++) {
+            float *output = chunk->outputs + r * dim + plane.first;
+            for (int c = 0; c < plane.width; c++) output[c] += totals[r] * means[c];
+        }
+    }
+}
+
 tq_fault tq_sum_values(tq_chunk *chunk, const tq_tokens *tokens) {
     const int format = tokens->values.tiles ? TQ_FOR_TILES : tokens->values.format;
     if (chunk->summed_format != format) start_sums(chunk, format);
     float totals[TQ_CHUNK_ROWS];
     const tq_fault fault = weigh(chunk, tokens->slots, totals);
     if (fault) return fault;
+    if (tokens->values.means) add_means(chunk, tokens->values.means, totals);
     return tokens->values.tiles ? tq_sum_tiles(chunk, tokens, totals) : sum_rows(chunk, tokens);
 }

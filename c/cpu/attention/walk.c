@@ -1,27 +1,9 @@
-/* Walking the context in stretches. They are counted from a segment's start, so each lies within
- * one page. The tiled segment comes after the others. */
+/* Walking the context in stretches: those of tq_attend's segments, then the sequence's own. */
 #include <math.h>
 
 #include "cpu/attention/chunk.h"
 
 #define EXACT_WORK 2 /* an exact page takes about as long as so many quantized ones */
-
-/* The segment's tokens that some row can reach, counted from its start. */
-static tq_range tokens_in_reach(const tq_chunk *chunk, int64_t segment) {
-    const tq_attention_args *args = chunk->args;
-    const bool is_tiled = segment == args->segment_count;
-    const int64_t position = is_tiled ? args->tiled.position : args->segments[segment].position;
-    const int64_t count = is_tiled ? args->tiled.count : args->segments[segment].count;
-    const tq_interval any = {chunk->rows[0].reach.begin,
-                             chunk->rows[chunk->row_count - 1].reach.end};
-    const tq_interval tokens = tq_tokens_within(any, (int)position, (int)count);
-    return (tq_range){tokens.begin, tokens.end};
-}
-
-static tq_range stretches_holding(tq_range tokens) {
-    if (tokens.begin >= tokens.end) return (tq_range){0, 0};
-    return (tq_range){tokens.begin / TQ_PAGE, tq_divide_up(tokens.end, TQ_PAGE)};
-}
 
 /* The fault of a page that cannot be read, at the first of its tokens that is seen. */
 static tq_fault blame_page(const tq_chunk *chunk, const tq_tokens *tokens) {
@@ -32,88 +14,140 @@ static tq_fault blame_page(const tq_chunk *chunk, const tq_tokens *tokens) {
 
 /* In most of a long context, every row sees every slot, and nothing is added to the scores. */
 static bool needs_masks(const tq_chunk *chunk, const tq_tokens *tokens) {
-    const tq_attention_args *args = chunk->args;
-    return args->softcap > 0.0f || args->alibi_slopes || args->mask.type != TQ_MASK_NONE ||
+    const tq_batch *batch = chunk->batch;
+    return batch->softcap > 0.0f || batch->alibi_slopes || batch->mask.data || tokens->first > 0 ||
            tokens->count < tokens->slots ||
            chunk->rows[chunk->row_count - 1].reach.begin > tokens->position ||
            chunk->rows[0].reach.end < tokens->position + tokens->count;
 }
 
-static tq_fault attend_stretch(tq_chunk *chunk, int64_t segment, tq_range reach, int64_t stretch) {
-    const tq_attention_args *args = chunk->args;
-    const tq_range range = {tq_max(stretch * TQ_PAGE, reach.begin),
-                            tq_min((stretch + 1) * TQ_PAGE, reach.end)};
-    tq_tokens tokens;
-    if (segment == args->segment_count) {
-        tq_point_at_tiled_page(chunk, range, &tokens);
-    } else if (args->segments[segment].pages) {
-        tq_point_at_row_page(chunk, &args->segments[segment], range, &tokens);
-    } else {
-        tq_point_at_rows(chunk, &args->segments[segment], range, &tokens);
-    }
-
-    if (tokens.count == 0) return 0;
-    const bool is_masked = needs_masks(chunk, &tokens);
-    tq_fault fault = is_masked ? tq_read_masks(chunk, &tokens) : 0;
-    if (fault || tokens.count == 0) return fault;
-    if (!tokens.is_readable) return blame_page(chunk, &tokens);
-    fault = tq_score_keys(chunk, &tokens);
+static tq_fault attend_to(tq_chunk *chunk, tq_tokens *tokens) {
+    if (tokens->count == 0) return 0;
+    const bool is_masked = needs_masks(chunk, tokens);
+    tq_fault fault = is_masked ? tq_read_masks(chunk, tokens) : 0;
+    if (fault || tokens->count == 0) return fault;
+    if (!tokens->is_readable) return blame_page(chunk, tokens);
+    fault = tq_score_keys(chunk, tokens);
     if (fault) return fault;
-    if (is_masked) tq_apply_masks(chunk, &tokens);
-    return tq_sum_values(chunk, &tokens);
+    if (is_masked) tq_apply_masks(chunk, tokens);
+    return tq_sum_values(chunk, tokens);
 }
 
-static int64_t count_stretches(const tq_chunk *chunk) {
-    int64_t count = 0;
-    for (int64_t segment = 0; segment <= chunk->args->segment_count; segment++) {
-        const tq_range stretches = stretches_holding(tokens_in_reach(chunk, segment));
-        count += stretches.end - stretches.begin;
+/* ---- Segments ---- */
+
+/* The segment's tokens that some row can reach. */
+static tq_stretches stretches_in_reach(const tq_chunk *chunk, const tq_segment *segment) {
+    const tq_interval any = {chunk->rows[0].reach.begin,
+                             chunk->rows[chunk->row_count - 1].reach.end};
+    const tq_interval held = {(int)segment->position, (int)(segment->position + segment->count)};
+    return (tq_stretches){tq_overlap(held, any), held.begin, TQ_PAGE};
+}
+
+static tq_fault attend_in_segment(tq_chunk *chunk, const tq_segment *segment, tq_place place) {
+    const tq_batch *batch = chunk->batch;
+    const int64_t first = place.position - segment->position;
+    tq_tokens tokens;
+    if (segment->pages) {
+        const tq_page *page = &segment->pages[first / TQ_PAGE * batch->kv_heads + chunk->kv_head];
+        const tq_page_view view = tq_view_of(page, batch->key_dim, batch->value_dim);
+        const bool is_last = first + TQ_PAGE >= segment->count;
+        tq_point_at_page(chunk, &view, is_last ? NULL : page[batch->kv_heads].data, place, &tokens);
+    } else {
+        const tq_range rows = {first + place.tokens.begin, first + place.tokens.end};
+        tq_point_at_rows(chunk, segment, rows, &tokens);
     }
-    return count;
+    return attend_to(chunk, &tokens);
 }
 
-/* A cache's hot window: the exact pages that end the tiled segment, if quantized ones precede them.
- */
-static int64_t count_exact_tail(const tq_chunk *chunk) {
-    const tq_attention_args *args = chunk->args;
-    const tq_range pages = stretches_holding(tokens_in_reach(chunk, args->segment_count));
-    for (int64_t index = pages.end - 1; index >= pages.begin; index--) {
-        const int format = args->tiled.pages[index * args->kv_heads + chunk->kv_head].value_format;
-        if (tq_is_format(format) && tq_is_quantized(format)) return pages.end - 1 - index;
+/* `own` counts the stretches of all the segments. */
+static tq_fault walk_segments(tq_chunk *chunk, const tq_segment *segments, int64_t count,
+                              tq_range own) {
+    for (const tq_segment *segment = segments; count > 0 && own.end > 0; segment++, count--) {
+        const tq_stretches stretches = stretches_in_reach(chunk, segment);
+        const int length = tq_count_stretches(stretches);
+        for (int64_t index = tq_max(own.begin, 0); index < tq_min(own.end, length); index++) {
+            const tq_fault fault = attend_in_segment(
+                chunk, segment, tq_place_among(stretches, TQ_IN_SEALED, (int)index));
+            if (fault) return fault;
+        }
+        own = (tq_range){own.begin - length, own.end - length};
     }
     return 0;
 }
 
-/* Shares of equal work, rather than of equally many stretches. */
-static tq_range share_of_stretches(const tq_chunk *chunk, tq_share split) {
-    const int64_t count = count_stretches(chunk);
-    if (split.count == 1) return (tq_range){0, count};
-    const int64_t cheap = count - count_exact_tail(chunk);
-    const tq_range work = tq_share_of(split, cheap + EXACT_WORK * (count - cheap));
+/* ---- The sequence ---- */
+
+/* The sinks come first here. They often have the largest logit, and then no sum has to shrink. */
+static inline tq_place place_at(const tq_walk *walk, int index) {
+    const int sinks = tq_count_stretches(walk->sinks);
+    return index < sinks ? tq_place_among(walk->sinks, TQ_IN_SINKS, index)
+                         : tq_place_on_walk(*walk, index - sinks);
+}
+
+static void prefetch_entry(const tq_chunk *chunk, int position) {
+    const tq_sequence *sequence = chunk->sequence;
+    const int64_t later = (position - sequence->tiled.begin) / TQ_PAGE + 3;
+    const uintptr_t entry = (uintptr_t)sequence->pages +
+                            (later * chunk->batch->kv_heads + chunk->kv_head) * sizeof(tq_page);
+    tq_prefetch(entry);
+    tq_prefetch(entry + sizeof(tq_page) - 1);
+}
+
+/* Each page is looked up a turn early, so that it can be prefetched. */
+static tq_fault walk_sequence(tq_chunk *chunk, tq_walk walk, tq_range own) {
+    walk.sealed.tokens = walk.window.tokens = walk.sinks.tokens = TQ_PAGE; /* for the compiler */
+    tq_place place = {0};
+    tq_page_view page = {0};
+    for (int64_t index = own.begin; index <= own.end; index++) {
+        tq_place next_place = {0};
+        tq_page_view next = {0};
+        if (index < own.end) {
+            next_place = place_at(&walk, (int)index);
+            next = tq_view_at(chunk->batch, *chunk->sequence, chunk->request, chunk->kv_head,
+                              next_place);
+            if (chunk->sequence->pages) prefetch_entry(chunk, next_place.position);
+        }
+        if (page.fault == TQ_FAULT_BLOCK)
+            return tq_make_fault(page.fault, chunk->request, page.entry);
+        tq_tokens tokens;
+        tq_point_at_page(chunk, &page, next.values.data, place, &tokens);
+        const tq_fault fault = attend_to(chunk, &tokens);
+        if (fault) return fault;
+        place = next_place;
+        page = next;
+    }
+    return 0;
+}
+
+/* Shares of equal work, rather than of equally many stretches. The exact ones come last. */
+static tq_range share_of_stretches(tq_share split, int64_t cheap, int64_t exact) {
+    const tq_range work = tq_share_of(split, cheap + EXACT_WORK * exact);
     return (tq_range){tq_min(work.begin, cheap + (work.begin - cheap) / EXACT_WORK),
                       tq_min(work.end, cheap + (work.end - cheap) / EXACT_WORK)};
 }
 
-tq_fault tq_walk_context(tq_chunk *chunk, tq_share split) {
-    const tq_attention_args *args = chunk->args;
+tq_fault tq_walk_context(tq_chunk *chunk, const tq_segment *segments, int64_t segment_count,
+                         tq_share split) {
     for (int r = 0; r < chunk->row_count; r++) chunk->softmax[r] = (tq_softmax){-INFINITY, 0.0f};
-    memset(chunk->outputs, 0, (size_t)(chunk->row_count * args->value_dim) * sizeof(float));
+    memset(chunk->outputs, 0, (size_t)(chunk->row_count * chunk->batch->value_dim) * sizeof(float));
     for (int r = 0; r < chunk->row_count; r++) chunk->biases[r] = NULL;
     chunk->summed_format = -1;
     chunk->tiled_planes[TQ_KEYS].format = chunk->tiled_planes[TQ_VALUES].format = -1;
-    tq_fault fault = tq_load_queries(chunk);
 
-    const tq_range own = share_of_stretches(chunk, split);
-    int64_t passed = 0;
-    for (int64_t segment = 0; !fault && segment <= args->segment_count; segment++) {
-        const tq_range reach = tokens_in_reach(chunk, segment);
-        const tq_range stretches = stretches_holding(reach);
-        const int64_t begin = stretches.begin + tq_max(own.begin - passed, 0);
-        const int64_t end = tq_min(stretches.begin + own.end - passed, stretches.end);
-        for (int64_t stretch = begin; !fault && stretch < end; stretch++) {
-            fault = attend_stretch(chunk, segment, reach, stretch);
-        }
-        passed += stretches.end - stretches.begin;
+    int64_t in_segments = 0;
+    for (int64_t i = 0; i < segment_count; i++) {
+        in_segments += tq_count_stretches(stretches_in_reach(chunk, &segments[i]));
+    }
+    const tq_walk walk = tq_plan_walk(chunk->batch, *chunk->sequence, chunk->span, TQ_PAGE);
+    const int exact = tq_count_stretches(walk.window);
+    const tq_range own =
+        share_of_stretches(split, in_segments + tq_walk_length(walk) - exact, exact);
+
+    tq_fault fault = tq_load_queries(chunk);
+    if (!fault) fault = walk_segments(chunk, segments, segment_count, own);
+    if (!fault) {
+        const tq_range rest = {tq_max(own.begin - in_segments, 0), own.end - in_segments};
+        fault = walk_sequence(chunk, walk, rest);
     }
     tq_drain_sums(chunk);
     return fault;

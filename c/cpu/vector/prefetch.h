@@ -18,7 +18,7 @@ typedef struct tq_prefetcher {
 TQ_INLINE tq_prefetcher tq_prefetch_in_steps(const tq_plane *plane, const tq_row_list *list,
                                              int steps) {
     const bool dense = list->stride == list->row_bytes;
-    const int lines = (TQ_PAGE * list->row_bytes + list->trailing_bytes) / TQ_CACHE_LINE;
+    const int lines = TQ_PAGE * list->row_bytes / TQ_CACHE_LINE;
     const int items = dense ? lines : TQ_PAGE;
     return (tq_prefetcher){.next = list->next,
                            .stride = dense ? TQ_CACHE_LINE : (uintptr_t)list->stride,

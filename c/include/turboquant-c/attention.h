@@ -15,10 +15,18 @@ typedef struct tq_segment {
     tq_rows keys; /* kv_heads heads of `count` rows, in any format */
     tq_rows values;
     /* A table in back-end memory: page p of head h is pages[p * kv_heads + h]. The last page may
-     * be partly filled. An entry with an unknown format is TQ_ERROR_VALUE, if a query sees one of
-     * its tokens. Its `data` is trusted. */
+     * be partly filled, and the tokens of a page whose `data` is NULL are hidden. Pointers are
+     * trusted. An unknown format is TQ_ERROR_VALUE, if a query sees one of the page's tokens. */
     const tq_page *pages;
 } tq_segment;
+
+/* A segment of pages none of which holds tq3_qjl. A GPU has faster kernels for one of these, beside
+ * at most one segment of float rows. */
+typedef struct tq_tiled_segment {
+    int64_t position;
+    int64_t count;
+    const tq_page *pages;
+} tq_tiled_segment;
 
 typedef enum tq_mask_type {
     TQ_MASK_NONE = 0,
@@ -45,7 +53,7 @@ typedef struct tq_mask {
  *
  * The key is hidden if `causal` and j > i, if i - j >= sliding_window, or by the mask. A row that
  * no query sees never affects the result, even if it holds NaN. It may still be loaded, as on a GPU
- * or in a tiled page, so it must be readable memory. A query that sees nothing gives zeros and an
+ * or in a page, so it must be readable memory. A query that sees nothing gives zeros and an
  * lse of -infinity. */
 typedef struct tq_attention_args {
     uint32_t size;

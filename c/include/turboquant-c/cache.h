@@ -165,8 +165,8 @@ TQ_API tq_status tq_cache_estimate_peak(const tq_cache_options *options, int64_t
 TQ_API tq_status tq_cache_decode(const tq_cache *cache, const tq_mutable_rows *keys,
                                  const tq_mutable_rows *values, const tq_launch *launch,
                                  tq_error *error);
-/* The same for `count` tokens from the position `first` on. With a fault word, it waits for a GPU
- * only to decode row pages. */
+/* The same for `count` tokens from the position `first` on. With a fault word, it only
+ * enqueues. */
 TQ_API tq_status tq_cache_decode_range(const tq_cache *cache, int64_t first, int64_t count,
                                        const tq_mutable_rows *keys, const tq_mutable_rows *values,
                                        const tq_launch *launch, tq_error *error);

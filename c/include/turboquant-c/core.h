@@ -210,11 +210,11 @@ typedef struct tq_launch {
      * read it when convenient, and pass it to tq_fault_status. */
     uint64_t *fault;
 
-    /* CPU, stateless calls, for engines whose threads are already running: each of `thread_count`
-     * threads makes the same call with TQ_PHASE_PARTIAL, all meet at the engine's barrier, and
-     * each repeats it with TQ_PHASE_REDUCE. They share one scratch, which attention then requires.
-     * Only the thread that meets a bad value reports it.
-     * With TQ_PHASE_ALL, a `thread_count` other than 0 is the most threads that the call uses. */
+    /* CPU, stateless and paged calls, for engines whose threads are already running: each of
+     * `thread_count` threads makes the same call with TQ_PHASE_PARTIAL, all meet at the engine's
+     * barrier, and each repeats it with TQ_PHASE_REDUCE. They share one scratch, which attention
+     * then requires. Only the thread that meets a bad value reports it. With TQ_PHASE_ALL, a
+     * `thread_count` other than 0 is the most threads that the call uses. */
     tq_phase phase;
     int32_t thread_index;
     int32_t thread_count;

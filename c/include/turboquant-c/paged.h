@@ -17,7 +17,8 @@ extern "C" {
  * For each step of a batch, call tq_paged_append, tq_paged_seal and tq_paged_attend in that order.
  * They keep no state, so to take tokens back, just pass a shorter length. Given launch->scratch and
  * launch->fault they allocate nothing and wait for nothing, and a captured graph serves any later
- * contents of the tables, `starts` and `lengths`. Any number of threads may share a layer. */
+ * contents of the tables, `starts` and `lengths`. Any number of threads may share a layer.
+ * On a CPU each call can run in phases, with a barrier after it. */
 typedef struct tq_paged_layer tq_paged_layer;
 
 typedef struct tq_paged_sizes {
@@ -65,9 +66,23 @@ typedef struct tq_paged_args {
     tq_rows values;
     tq_rows queries;
     tq_mutable_rows output;
+
+    /* The rest is optional, and in back-end memory. */
+    float
+        *lse; /* [query_heads][tokens], as in tq_attention_args; -infinity in a row of no request */
+    tq_mask mask; /* a row for each head and token, with an entry for each position of the tables */
+    /* For each request: 0, or a position at or before its first row. Its window blocks before that
+     * position are then never read. Instead the pages that are due hot_window + TQ_PAGE_TOKENS
+     * tokens later count as sealed already, and are never written. So a request can go on from a
+     * prefix's pages alone, by computing that many of its last tokens again. */
+    const int32_t *resumed;
+    /* A zeroed word for each request, for tq_fault_status. A bad value then sets its request's word
+     * and is no error: the other requests are served as usual. */
+    uint64_t *faults;
 } tq_paged_args;
 
-/* Enough for any of the three calls. It depends on the four counts and the number of threads. */
+/* What attending needs; the other calls need none. It depends on the four counts and the number of
+ * threads. */
 TQ_API tq_status tq_paged_scratch_bytes(const tq_paged_layer *layer, const tq_paged_args *args,
                                         const tq_launch *launch, int64_t *bytes, tq_error *error);
 /* Stores the new tokens. Refuses the values that a cache refuses. */
@@ -80,6 +95,16 @@ TQ_API tq_status tq_paged_seal(const tq_paged_layer *layer, const tq_paged_args 
  * so results do not depend on how a sequence is cut into steps. */
 TQ_API tq_status tq_paged_attend(const tq_paged_layer *layer, const tq_paged_args *args,
                                  const tq_launch *launch, tq_error *error);
+/* Writes `count` tokens of one request from the position `first` on, as its first query sees them:
+ * kv_heads heads of float rows. After tq_paged_append, that includes the step's own. It lets an
+ * engine's own attention read a prompt. */
+TQ_API tq_status tq_paged_decode(const tq_paged_layer *layer, const tq_paged_args *args,
+                                 int64_t request, int64_t first, int64_t count,
+                                 const tq_mutable_rows *keys, const tq_mutable_rows *values,
+                                 const tq_launch *launch, tq_error *error);
+/* As in tq_head_report, over the heads of one sealed block, which is in ordinary memory. */
+TQ_API tq_status tq_paged_pages_over_limit(const tq_paged_layer *layer, const void *block,
+                                           int64_t bytes, int64_t *pages, tq_error *error);
 
 #ifdef __cplusplus
 }

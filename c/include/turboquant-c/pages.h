@@ -8,60 +8,56 @@
 extern "C" {
 #endif
 
-/* A tiled page: TQ_PAGE_TOKENS tokens of one KV head, in the order in which attention multiplies
- * them. It is the fastest way to hold tokens, and tq_seal_tiled makes one. Keys and values each
- * take any format but tq3_qjl. In a float format they are plain rows, the values' first, so a page
- * that is still being filled is a tiled page too. */
-typedef struct tq_tiled_page {
-    void *data; /* tq_tiled_page_bytes of back-end memory, aligned to 16 */
+typedef enum tq_rope_pairing {
+    TQ_ROPE_NONE = 0,
+    TQ_ROPE_HALF = 1,       /* channel i turns with channel i + dim / 2 */
+    TQ_ROPE_INTERLEAVED = 2 /* channel 2i turns with channel 2i + 1 */
+} tq_rope_pairing;
+
+/* Which channels of keys and queries a rotary position embedding has turned. It moves energy
+ * between the two channels of a pair as positions grow, so they have to be treated alike. */
+typedef struct tq_rope {
+    tq_rope_pairing pairing;
+    int32_t start; /* the first such channel */
+    int32_t dim;   /* how many there are: even; 0 for all from `start` on */
+} tq_rope;
+
+/* TQ_PAGE_TOKENS tokens of one KV head, laid out as attention reads them. Keys and values each take
+ * any format. In a float format they are plain rows, the values' first, so a page that is still
+ * being filled is a page too. Start from zeros. */
+typedef struct tq_page {
+    void *data; /* tq_page_bytes of back-end memory, aligned to 16 */
     /* key_dim bfloat16 factors in back-end memory, or NULL for ones. Sealing divides compressed
      * keys by them, and attention multiplies the query. Give a head's pages the same pointer, and
      * its queries are prepared only once. */
     const uint16_t *balance;
-    uint8_t key_format;   /* a tq_format */
-    uint8_t value_format; /* a tq_format */
-    uint8_t reserved[6];  /* zeros */
-} tq_tiled_page;
-
-/* `count` consecutive tokens in tiled pages. */
-typedef struct tq_tiled_segment {
-    int64_t position; /* of the first token */
-    int64_t count;
-    /* A table in back-end memory: page p of head h is pages[p * kv_heads + h]. The last page may
-     * be partly filled, and the tokens of a page whose `data` is NULL are hidden. Pointers are
-     * trusted; a format that no tiled page has is TQ_ERROR_VALUE. */
-    const tq_tiled_page *pages;
-} tq_tiled_segment;
-
-/* A row page: the same tokens as rows of blocks. `data` is aligned to 16 bytes, and holds all value
- * rows, then all the key rows, then, if `conditioned`, key_dim bfloat16 means and key_dim bfloat16
- * balances: a key is mean + balance * its stored row. */
-typedef struct tq_page {
-    const void *data;
-    float logit_error;    /* what sealing predicted; attention ignores it */
-    uint8_t key_format;   /* a tq_format */
-    uint8_t value_format; /* a tq_format */
-    uint8_t conditioned;
-    uint8_t reserved; /* zero */
+    uint8_t key_format;    /* a tq_format */
+    uint8_t value_format;  /* a tq_format */
+    uint8_t holds_balance; /* the factors follow the keys in `data`, and `balance` is not read */
+    uint8_t reserved;      /* zero */
+    float logit_error;     /* as tq_seal_page predicted it; no call reads this */
 } tq_page;
 
-/* ---- Tiled pages --------------------------------------------------------------------------- */
+typedef tq_page tq_tiled_page;
 
-/* For engines that own their memory; docs/cache.md explains the method. These calls give the same
- * bits on every back end. Each works on one page of every KV head. `pages` is in ordinary memory
- * and has an entry for each head, which the caller fills in: a profile knows the right formats and
- * balance. If `keys` or `values` has no `data`, that side of the pages is left alone. */
-
-/* A multiple of 128, or 0 for a bad format or dimension. A value_dim of 0 means key_dim. */
+/* Both give a multiple of 16, or 0 for a bad format or dimension. A value_dim of 0 means key_dim.
+ * The second is for a page that does not hold its balance, and is a multiple of 128. */
+TQ_API int64_t tq_page_bytes(const tq_page *page, int64_t key_dim, int64_t value_dim);
 TQ_API int64_t tq_tiled_page_bytes(tq_format key_format, tq_format value_format, int64_t key_dim,
                                    int64_t value_dim);
 
+/* The calls below give the same bits on every back end. Each works on one page of every KV head. */
+
+/* ---- With widths and a balance that you know, as from a profile ---------------------------- */
+
+/* `pages` is in ordinary memory and has an entry for each head, which the caller fills in. If
+ * `keys` or `values` has no `data`, that side of the pages is left alone. */
 typedef struct tq_seal_tiled_args {
     uint32_t size;
     int64_t kv_heads;
     int64_t key_dim;
     int64_t value_dim; /* 0: key_dim */
-    const tq_tiled_page *pages;
+    const tq_page *pages;
     const tq_rotation *rotation;
     int64_t first; /* the row of the pages at which the given rows start */
     int64_t count; /* 0: all the rows from `first` on */
@@ -95,7 +91,7 @@ typedef struct tq_decode_tiled_args {
     int64_t kv_heads;
     int64_t key_dim;
     int64_t value_dim; /* 0: key_dim */
-    const tq_tiled_page *pages;
+    const tq_page *pages;
     const tq_rotation *rotation;
     int64_t first;
     int64_t count;        /* 0: all the rows from `first` on */
@@ -107,10 +103,7 @@ typedef struct tq_decode_tiled_args {
 TQ_API tq_status tq_decode_tiled(tq_context *context, const tq_decode_tiled_args *args,
                                  const tq_launch *launch, tq_error *error);
 
-/* ---- Row pages ----------------------------------------------------------------------------- */
-
-/* The older kind of page, which also holds tq3_qjl. Both calls give the same bits on every back
- * end. */
+/* ---- With no profile: the guard chooses ---------------------------------------------------- */
 
 typedef struct tq_observe_args {
     uint32_t size;
@@ -138,12 +131,12 @@ typedef struct tq_seal_args {
     tq_format value_format;
     const tq_rotation *rotation;
 
-    /* Centre and balance the keys, and widen their format while the predicted error of a logit
-     * exceeds max_logit_error, up to the input's own. INFINITY never widens. */
+    /* Centre the page and balance its keys, and widen their format while the predicted error of a
+     * logit exceeds max_logit_error, up to the input's own. INFINITY never widens. */
     bool condition_keys;
     float max_logit_error;
     const float *query_sums; /* from tq_observe_queries */
-    int64_t observed;        /* the queries in each sum; with 0, unit variance is assumed */
+    int64_t observed;        /* the queries in each sum; with fewer than 128, the guard guesses */
     float scale;             /* attention's; 0: 1 / sqrt(key_dim) */
 
     /* Head h is written at output + h * tq_seal_slot_bytes(args), and pages[h] describes it. Only
@@ -151,15 +144,25 @@ typedef struct tq_seal_args {
     void *output;
     int64_t output_bytes;
     tq_page *pages;
+
+    tq_rope rope; /* set it if the model has one, or old pages err more than is predicted */
 } tq_seal_args;
 
-/* Both give a multiple of 16, or 0 for a bad format or dimension. */
-TQ_API int64_t tq_page_bytes(const tq_page *page, int64_t key_dim, int64_t value_dim);
+/* A multiple of 16, or 0 for a bad format or dimension. */
 TQ_API int64_t tq_seal_slot_bytes(const tq_seal_args *args);
 
-/* Compresses one page of every KV head. Refuses a magnitude of 2^120 or more. */
+/* Compresses the rows as a cache without a profile would its first page. The pages hold their own
+ * balances. The choice is made on the host, so on a GPU this call allocates and waits. */
 TQ_API tq_status tq_seal_page(tq_context *context, const tq_seal_args *args,
                               const tq_launch *launch, tq_error *error);
+
+/* ---- Pages of release 0.1 ------------------------------------------------------------------ */
+
+/* Turns the `bytes` that 0.1's tq_seal_page wrote for one head into a page with the same codes, all
+ * in ordinary memory. `page` has the same formats, and holds_balance is what was `conditioned`.
+ * TQ_ERROR_FILE if they are not such a page. */
+TQ_API tq_status tq_migrate_row_page(const void *row_page, int64_t bytes, int64_t key_dim,
+                                     int64_t value_dim, const tq_page *page, tq_error *error);
 
 #ifdef __cplusplus
 }

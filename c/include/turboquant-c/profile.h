@@ -2,25 +2,11 @@
 #ifndef TURBOQUANT_PROFILE_H
 #define TURBOQUANT_PROFILE_H
 
-#include "core.h"
+#include "pages.h"
 
 #ifdef __cplusplus
 extern "C" {
 #endif
-
-typedef enum tq_rope_pairing {
-    TQ_ROPE_NONE = 0,
-    TQ_ROPE_HALF = 1,       /* channel i turns with channel i + dim / 2 */
-    TQ_ROPE_INTERLEAVED = 2 /* channel 2i turns with channel 2i + 1 */
-} tq_rope_pairing;
-
-/* Which channels of keys and queries a rotary position embedding has turned. It moves energy
- * between the two channels of a pair as positions grow, so they have to be treated alike. */
-typedef struct tq_rope {
-    tq_rope_pairing pairing;
-    int32_t start; /* the first such channel */
-    int32_t dim;   /* how many there are: even; 0 for all from `start` on */
-} tq_rope;
 
 /* How one KV head is stored. */
 typedef struct tq_head_profile {

@@ -1,4 +1,4 @@
-// The attention kernel for segments. work.h says how it is cut up.
+// The attention kernel for segments of rows. work.h says how it is cut up.
 #pragma once
 
 #include "kernels/attention/decode.h"
@@ -16,15 +16,9 @@ TQ_DEVICE int walk(Attender<Team> &self, const AttendArgs &args, Range steps, in
         const Range stretches = steps_of<TQ_PAGE>(tokens);
         TQ_NO_UNROLL
         for (int index = stretches.begin; index < stretches.end; index++) {
-            Stretch stretch;
-            if (!locate_stretch(args, args.segments[s], self.team.kv_head, index, tokens,
-                                stretch)) {
-                report_page(self, stretch);
-                continue;
-            }
-            const int format = stretch.values.format;
-            const int own = 1 << space_of(format, 0) | (tq_planes_per_block(format) == 2)
-                                                           << kResidual;
+            const Stretch stretch =
+                locate_stretch(args.segments[s], self.team.kv_head, index, tokens);
+            const int own = spaces_of(stretch.values.format);
             spaces |= own;
             if (own & 1 << space) attend_stretch(self, stretch, space == kResidual);
         }

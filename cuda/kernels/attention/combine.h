@@ -128,8 +128,8 @@ TQ_DEVICE int check_row(const tq_batch &batch, const tq_sequence &sequence, cons
     return bad_slope || bad_scale || !(sink < INFINITY) ? TQ_FAULT_HEAD_OPTION : 0;
 }
 
-TQ_DEVICE void write_unit(const tq_batch &batch, const tq_sequence &sequence, const Unit &unit,
-                          const Blend &blend, int fault) {
+TQ_DEVICE void write_unit(const tq_batch &batch, const tq_sequence &sequence, int request,
+                          const Unit &unit, const Blend &blend, int fault) {
     const int query = unit.token - sequence.start;
     uint8_t *row = row_at(sequence.output, unit.head, query);
     bool finite = tq_is_finite(blend.denominator.sum);
@@ -140,7 +140,8 @@ TQ_DEVICE void write_unit(const tq_batch &batch, const tq_sequence &sequence, co
         store_value(row, sequence.output.format, unit.channel + i, blend.values[i]);
     }
     if (fault || !finite) {
-        report(batch.fault, fault ? fault : TQ_FAULT_OVERFLOW, unit.head, unit.token);
+        report(tq_fault_of(&batch, request), fault ? fault : TQ_FAULT_OVERFLOW, unit.head,
+               unit.token);
     }
     if (sequence.lse && unit.channel == 0) {
         sequence.lse[int64_t{unit.head} * sequence.lse_stride + query] =
@@ -155,6 +156,7 @@ TQ_DEVICE void clear_unit(const tq_batch &batch, const Unit &unit) {
     for (int i = unit.channel; i < tq_min(unit.channel + 4, batch.value_dim); i++) {
         store_value(row_at(output, unit.head, unit.token), output.format, i, 0.0f);
     }
+    if (unit.channel == 0) clear_lse(batch, unit.head, unit.token);
 }
 
 // Without kParallel, a warp takes the four units of a block.
@@ -170,7 +172,8 @@ combine_kernel(TQ_KERNEL_ARGUMENT BatchArgs args) {
     if (partial >= batch.kv_heads * args.partials.rows * args.partials.value_blocks) return;
     const Unit unit =
         find_unit(args, partial, kParallel ? block_index() % kUnitsInBlock : octet_in_warp());
-    const tq_sequence sequence = tq_sequence_of(&batch, tq_request_of(&batch, unit.token));
+    const int request = tq_request_of(&batch, unit.token);
+    const tq_sequence sequence = tq_sequence_of(&batch, request);
     if (unit.token < sequence.start || unit.token - sequence.start >= sequence.count) {
         await_earlier_kernels();
         if (!kParallel || thread_index() < kOctet) clear_unit(batch, unit);
@@ -183,7 +186,7 @@ combine_kernel(TQ_KERNEL_ARGUMENT BatchArgs args) {
     Blend blend = kParallel ? join_in_parallel(args, unit) : join_in_turn(args, unit);
     if (kParallel && thread_index() >= kOctet) return;
     if (sink > -INFINITY) blend = join({blend, Blend{{}, {sink, 1.0f}}});
-    write_unit(batch, sequence, unit, blend, fault);
+    write_unit(batch, sequence, request, unit, blend, fault);
 }
 
 } // namespace tq::gpu

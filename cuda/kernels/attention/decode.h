@@ -65,7 +65,6 @@ TQ_DEVICE bool score_codes(const Attender<DecodeTeam> &self, const Stretch &stre
     const QueryRow *queries = staged<DecodeTeam>().queries;
     const auto digits = load_digits<kRuns>(queries, rows);
     const float query_scale = queries[score_row(0)].scale * tq_level_unit(kBits, kSize);
-    const float query_offset = queries[score_row(0)].offset;
     const int offset = tq_block_offset(stretch.keys.format, pass.first) +
                        tq_codes_offset(stretch.keys.format, pass.plane, kSize);
     const int foursome = foursome_in_warp();
@@ -91,8 +90,8 @@ TQ_DEVICE bool score_codes(const Attender<DecodeTeam> &self, const Stretch &stre
             TQ_UNROLL
             for (int i = 0; i < 2; i++) {
                 const float factor = query_scale * shuffle(scale, 8 * part + 2 * quarter + i);
-                scores.at(0, 2 * part + i) +=
-                    fmaf(static_cast<float>(sums.entries[i]), factor, query_offset);
+                float &score = scores.at(0, 2 * part + i);
+                score = fmaf(static_cast<float>(sums.entries[i]), factor, score);
             }
         }
         keep_scores(rows, token, scores);
@@ -147,7 +146,6 @@ TQ_DEVICE void score_keys(const Attender<DecodeTeam> &self, const Stretch &stret
 TQ_DEVICE void attend_stretch(Attender<DecodeTeam> &self, const Stretch &stretch, int value_plane) {
     const Problem &problem = self.args;
     const Range terms = terms_of(problem, stretch.keys.format);
-    if (stretch.means) prefetch(stretch.means + problem.key_dim * lane_index() / 8);
     bool adds = false;
     TQ_NO_UNROLL
     for (int first = 0; first < problem.key_dim; first += TQ_BLOCK) {

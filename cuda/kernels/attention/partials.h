@@ -29,6 +29,7 @@ struct Partials {
 struct BatchArgs {
     tq_batch batch;
     Partials partials;
+    bool continues; // they already hold an earlier launch's tokens
 };
 
 constexpr int64_t kPartialBytes = TQ_BLOCK * sizeof(float) + sizeof(Denominator);

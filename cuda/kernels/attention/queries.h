@@ -10,43 +10,31 @@ enum Space { kRotated, kResidual, kPlain, kSpaces };
 
 TQ_DEVICE int space_of(int format, int plane) { return tq_is_quantized(format) ? plane : kPlain; }
 
+// With a bit for each.
+TQ_DEVICE int spaces_of(int format) {
+    return 1 << space_of(format, 0) | (tq_planes_per_block(format) == 2) << kResidual;
+}
+
 // A Wide holds eight values: as float16, as what float16 rounds away, or as 16-bit integers. Those
 // are split into signed bytes: the high ones of four values, their low ones, then the next four's.
 enum Encoding { kHalves, kRemainders, kDigits };
 
 // What shared memory holds of the queries. While stretches want the same, it is not made again.
 struct QueryForm {
-    const uint8_t *conditioning; // a row page's means and balances, a tiled page's balance, or null
-    int first;                   // value of the block
+    const uint16_t *balance; // or null
+    int first;               // value of the block
     int space;
     int encoding;
 };
 
 TQ_DEVICE bool same_form(const QueryForm &a, const QueryForm &b) {
-    return a.conditioning == b.conditioning && a.first == b.first && a.space == b.space &&
+    return a.balance == b.balance && a.first == b.first && a.space == b.space &&
            a.encoding == b.encoding;
-}
-
-// Multiplies the query by the page's balances, and returns its dot product with the means.
-template <int kSize>
-TQ_DEVICE float condition_query(OctetShare<kSize> &query, const QueryForm &form, int dim) {
-    const uint8_t *balances_start = form.conditioning + tq_page_means_bytes(dim);
-    const OctetShare<kSize> means =
-        load_share<OctetShare<kSize>>(form.conditioning, TQ_BF16, form.first, dim);
-    const OctetShare<kSize> balances =
-        load_share<OctetShare<kSize>>(balances_start, TQ_BF16, form.first, dim);
-    float offset = 0.0f;
-    TQ_UNROLL
-    for (int i = 0; i < query.kCount; i++) {
-        offset = fmaf(query[i], means[i], offset);
-        query[i] *= balances[i];
-    }
-    return sum_over<kOctet>(offset);
 }
 
 template <int kSize>
 TQ_DEVICE void balance_query(OctetShare<kSize> &query, const QueryForm &form, int dim) {
-    const auto balance = load_share<OctetShare<kSize>>(form.conditioning, TQ_BF16, form.first, dim);
+    const auto balance = load_share<OctetShare<kSize>>(form.balance, TQ_BF16, form.first, dim);
     TQ_UNROLL
     for (int i = 0; i < query.kCount; i++) query[i] *= balance[i];
 }
@@ -76,9 +64,7 @@ TQ_DEVICE void prepare_query(const Problem &problem, const QueryForm &form, RowO
     OctetShare<kSize> query =
         load_share<OctetShare<kSize>>(row_at(problem.queries, owner.head, owner.query),
                                       problem.queries.format, form.first, problem.key_dim);
-    float offset = 0.0f;
-    if (form.conditioning && kTiled) balance_query(query, form, problem.key_dim);
-    if (form.conditioning && !kTiled) offset = condition_query(query, form, problem.key_dim);
+    if (kTiled && form.balance) balance_query(query, form, problem.key_dim);
     if (form.space != kPlain) {
         multiply(query, tq_hadamard_gain(kSize));
         rotate(query, problem.key_rotation.planes[form.space]);
@@ -94,7 +80,7 @@ TQ_DEVICE void prepare_query(const Problem &problem, const QueryForm &form, RowO
     }
     if (lane_in_octet() == 0) {
         to->scale = largest < TQ_INFINITY_BITS ? problem.scale * tq_power_of_two(exponent) : NAN;
-        to->offset = form.space == kResidual ? 0.0f : problem.scale * offset;
+        to->offset = 0.0f;
     }
 }
 

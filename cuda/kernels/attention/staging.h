@@ -73,7 +73,7 @@ TQ_DEVICE void store_halves(Wide *row, OctetShare<kSize> share, bool remainder) 
 
 // What one warp unpacks. Only `tokens` are read. That is never empty.
 struct Source {
-    tq_token_rows rows;
+    tq_side rows;
     Range tokens;
     int dim;
     int first; // value of the block

@@ -44,8 +44,7 @@ TQ_DEVICE void require_queries(Attender<Team> &self, const Stretch &stretch, int
                                int for_codes) {
     const int format = stretch.keys.format;
     const int for_floats = term == kQueryRemainders ? kRemainders : kHalves;
-    const QueryForm form = {Team::kTiled ? as<uint8_t>(stretch.balance) : stretch.means, first,
-                            space_of(format, term == kSecondPlane),
+    const QueryForm form = {stretch.balance, first, space_of(format, term == kSecondPlane),
                             tq_is_quantized(format) ? for_codes : for_floats};
     if (same_form(form, self.prepared)) return;
     prepare_queries(self.args, self.team, form);
@@ -70,7 +69,11 @@ TQ_DEVICE float stage(const Problem &problem, const Stretch &part, int first, in
     }
     if constexpr (Team::kTiled) {
         static_assert(kTokens == TQ_TILE_INPUTS);
-        return stage_tiles<kKeys>(source, part.first_row, kKeys ? part.balance : nullptr, to);
+        const uint16_t *balance = kKeys ? part.balance : nullptr;
+        if (tq_lies_in_blocks(source.rows.format)) {
+            return stage_blocks(source, part.first_row, balance, to);
+        }
+        return stage_tiles<kKeys>(source, part.first_row, balance, to);
     } else {
         return full ? stage_codes<TQ_BLOCK, kTokens>(source, to)
                     : stage_codes<TQ_HALF_BLOCK, kTokens>(source, to);

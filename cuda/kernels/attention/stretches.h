@@ -8,16 +8,18 @@ namespace tq::gpu {
 
 constexpr int kLineBytes = 128;
 
-TQ_DEVICE const uint8_t *token_row(const tq_token_rows &rows, int token) {
+TQ_DEVICE const uint8_t *token_row(const tq_side &rows, int token) {
     return rows.data + token * rows.stride;
 }
 
 // Up to a page of one KV head's tokens, be they in a page or in rows.
-struct Stretch : tq_page_view {
+struct Stretch {
+    tq_side keys;
+    tq_side values;
     int position;
     Range tokens; // those of the split that a query of the team may see; no others are read
 
-    // In a tiled page.
+    // In a page.
     int first_row = 0;
     const uint16_t *balance = nullptr;
 };
@@ -72,28 +74,17 @@ TQ_DEVICE Range take_tokens(Range &wanted, const tq_gpu_segment &segment, Range 
     return taken;
 }
 
-TQ_DEVICE tq_token_rows rows_of_segment(const tq_kernel_rows &rows, int head, int token) {
+TQ_DEVICE tq_side rows_of_segment(const tq_kernel_rows &rows, int head, int token) {
     return {row_at(rows, head, token), static_cast<int>(rows.row_stride), rows.format};
 }
 
-// `tokens` are counted from the segment's first. Returns false for a page whose entry is not valid.
-TQ_DEVICE bool locate_stretch(const Problem &problem, const tq_gpu_segment &segment, int kv_head,
-                              int index, Range tokens, Stretch &stretch) {
+// `tokens` are counted from the segment's first.
+TQ_DEVICE Stretch locate_stretch(const tq_gpu_segment &segment, int kv_head, int index,
+                                 Range tokens) {
     const int token = index * TQ_PAGE;
-    const int position = segment.position + token;
-    tokens = tq_tokens_within(tokens, token, TQ_PAGE);
-    if (!segment.pages) {
-        stretch = {{rows_of_segment(segment.keys, kv_head, token),
-                    rows_of_segment(segment.values, kv_head, token), nullptr},
-                   position,
-                   tokens};
-        return true;
-    }
-    const tq_gpu_page page = segment.pages[int64_t{index} * problem.kv_heads + kv_head];
-    stretch = {tq_view_row_page(page.data, page.key_format, problem.key_dim, page.value_format,
-                                problem.value_dim, page.conditioned),
-               position, tokens};
-    return tq_is_row_page(page.key_format, page.value_format, page.conditioned);
+    return {rows_of_segment(segment.keys, kv_head, token),
+            rows_of_segment(segment.values, kv_head, token), segment.position + token,
+            tq_tokens_within(tokens, token, TQ_PAGE)};
 }
 
 // The tokens of a stretch from `first` on, as a stretch of their own.
@@ -112,7 +103,7 @@ TQ_DEVICE int first_step(const Stretch &stretch, int step_tokens) {
 
 // A hint for the lines of one block of each token's row, shared out among the team's threads.
 template <typename Team>
-TQ_DEVICE void prefetch_block(const tq_token_rows &rows, Range tokens, int first) {
+TQ_DEVICE void prefetch_block(const tq_side &rows, Range tokens, int first) {
     const bool quantized = tq_is_quantized(rows.format);
     const int offset =
         quantized ? tq_block_offset(rows.format, first) : first * (rows.format == TQ_F32 ? 4 : 2);

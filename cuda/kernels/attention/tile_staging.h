@@ -1,4 +1,4 @@
-// Unpacking 32 tokens of one block of a tiled page into shared memory, as staging.h does for rows.
+// Unpacking 32 tokens of one block of a page into shared memory, as staging.h does for rows.
 // Those are two rows of tiles for keys, and one column for values.
 #pragma once
 
@@ -30,8 +30,35 @@ TQ_DEVICE TileCodes load_tile_levels(int bits, const uint8_t *first_word) {
     return levels;
 }
 
-TQ_DEVICE tq_tiled_part part_of_side(const tq_token_rows &side, int dim, int first) {
+TQ_DEVICE tq_tiled_part part_of_side(const tq_side &side, int dim, int first) {
     return tq_tiled_part_of(tq_bits(side.format), dim, first / TQ_BLOCK);
+}
+
+// `side` has moved on by `token` rows, which tiles do not.
+TQ_DEVICE const uint8_t *means_of_side(const tq_side &side, int token, int dim, int first) {
+    return tq_means_of(side, dim, first / TQ_BLOCK) - token * side.stride;
+}
+
+template <int kSize> TQ_DEVICE float stage_plane(const Source &source, HalfRow *to) {
+    constexpr int kFirst = tq_plane_bits(TQ_TQ3_QJL, 0);
+    constexpr int kSecond = tq_plane_bits(TQ_TQ3_QJL, 1);
+    if (source.plane == 0) {
+        stage_spans<kFirst, kSize, TQ_TILE_INPUTS>(source, to);
+    } else {
+        stage_spans<kSecond, kSize, TQ_TILE_INPUTS>(source, to);
+    }
+    return tq_level_unit(source.plane == 0 ? kFirst : kSecond, kSize);
+}
+
+// As the next function, for a side in rows of blocks.
+TQ_DEVICE float stage_blocks(const Source &source, int token, const uint16_t *balance,
+                             HalfRow *to) {
+    const float unit = tq_block_size(source.dim, source.first) == TQ_BLOCK
+                           ? stage_plane<TQ_BLOCK>(source, to)
+                           : stage_plane<TQ_HALF_BLOCK>(source, to);
+    const uint8_t *means = means_of_side(source.rows, token, source.dim, source.first);
+    if (is_spoiled(means, balance, source.first, source.dim)) return NAN;
+    return load_scale(source, lane_index()) * unit;
 }
 
 // Takes the page's tokens from `token` on, and returns the scale of the lane's. A bad mean or

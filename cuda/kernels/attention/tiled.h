@@ -1,5 +1,5 @@
 // The general attention kernel for a tq_batch: any widths, head sizes and options. It takes the
-// steps of the kernel for rows, on one sequence of the batch, and adds what a tiled page's means
+// steps of the kernel for rows, on one sequence of the batch, and adds what a page's means
 // contribute.
 #pragma once
 
@@ -49,11 +49,13 @@ TQ_DEVICE void keep_places(tq_sequence &to, const tq_sequence &from) {
     to.due = {from.due.begin, from.due.end};
 }
 
-TQ_DEVICE void describe_sequence(const BatchArgs &args, const tq_sequence &sequence, Problem &to) {
+TQ_DEVICE void describe_sequence(const BatchArgs &args, const tq_sequence &sequence, int request,
+                                 Problem &to) {
     const tq_batch &batch = args.batch;
-    to.fault = batch.fault;
+    to.fault = tq_fault_of(&batch, request);
     keep_rows(to.queries, sequence.queries);
-    to.mask = batch.mask;
+    keep_rows(to.mask, batch.mask);
+    if (to.mask.data) to.mask.data += sequence.start * to.mask.row_stride;
     to.alibi_slopes = batch.alibi_slopes;
     to.mask_scales = batch.mask_scales;
     to.length = nullptr;
@@ -94,7 +96,7 @@ template <typename Team> TQ_DEVICE bool find_tiled_team(const BatchArgs &args, T
     if (thread_index() == 0) {
         TiledMemory<Team> &memory = tiled_memory<Team>();
         keep_places(memory.sequence, sequence);
-        describe_sequence(args, sequence, memory.problem);
+        describe_sequence(args, sequence, group.request, memory.problem);
         memory.walk = tq_plan_walk(&batch, sequence, team.rows, Team::kTokens);
         memory.request = group.request;
     }
@@ -104,12 +106,12 @@ template <typename Team> TQ_DEVICE bool find_tiled_team(const BatchArgs &args, T
 
 // Gives the prepared queries, as their offsets, their products with one block of the keys' means.
 template <typename Team>
-TQ_DEVICE void score_means(const Attender<Team> &self, const tq_token_rows &keys, int first) {
+TQ_DEVICE void score_means(const Attender<Team> &self, const Stretch &step, int first) {
     using Block = OctetShare<TQ_BLOCK>;
     const Problem &problem = self.args;
     const int dim = problem.key_dim;
-    const Block means = load_share<Block>(keys.data + part_of_side(keys, dim, first).means, TQ_BF16,
-                                          0, dim - first);
+    const Block means = load_share<Block>(means_of_side(step.keys, step.first_row, dim, first),
+                                          TQ_BF16, 0, dim - first);
     const int count = self.team.row_count();
     const int first_row = self.team.first_row();
     QueryRow *queries = own_queries<Team>();
@@ -131,11 +133,10 @@ TQ_DEVICE void score_means(const Attender<Team> &self, const tq_token_rows &keys
 }
 
 // Follows the step that the softmax has just taken. A lane has four channels of every row.
-template <typename Team>
-TQ_DEVICE void add_means(const Attender<Team> &self, const tq_token_rows &values) {
+template <typename Team> TQ_DEVICE void add_means(const Attender<Team> &self, const Stretch &step) {
     const int dim = self.args.value_dim;
     const int first = self.team.value_block * TQ_BLOCK;
-    const auto *stored = as<uint16_t>(values.data + part_of_side(values, dim, first).means);
+    const auto *stored = as<uint16_t>(means_of_side(step.values, step.first_row, dim, first));
     float means[4] = {};
     TQ_UNROLL
     for (int i = 0; i < 4; i++) {
@@ -164,29 +165,33 @@ TQ_DEVICE void add_means(const Attender<Team> &self, const tq_token_rows &values
 }
 
 template <typename Team>
-TQ_DEVICE void attend_tiled_step(Attender<Team> &self, const Stretch &step, bool starts_page) {
+TQ_DEVICE void attend_tiled_step(Attender<Team> &self, const Stretch &step, bool starts_page,
+                                 int value_plane) {
     const Problem &problem = self.args;
     const Range terms = terms_of(problem, step.keys.format);
+    // Queries that are prepared again lose their offsets.
+    const bool needs_means =
+        starts_page || problem.key_dim > TQ_BLOCK || terms.begin == kSecondPlane;
     Scores<Team::kTokens> scores = {};
     TQ_NO_UNROLL
     for (int first = 0; first < problem.key_dim; first += TQ_BLOCK) {
         TQ_NO_UNROLL
         for (int term = terms.begin; term < terms.end; term++) {
             require_queries(self, step, first, term, kHalves);
-            if (tq_is_quantized(step.keys.format) && (starts_page || problem.key_dim > TQ_BLOCK)) {
-                score_means(self, step.keys, first);
+            if (tq_is_quantized(step.keys.format) && term == kFirstPlane && needs_means) {
+                score_means(self, step, first);
             }
             if (term != kQueryRemainders) stage_step<true>(self, step, first, term == kSecondPlane);
             add_products<Team>(scores, tq_block_size(problem.key_dim, first));
         }
     }
-    add_values(self, scores, step, 0);
-    if (tq_is_quantized(step.values.format)) add_means(self, step.values);
+    add_values(self, scores, step, value_plane);
+    if (tq_is_quantized(step.values.format) && value_plane == 0) add_means(self, step);
 }
 
 template <typename Team>
-TQ_DEVICE void prefetch_side(const tq_token_rows &side, Range tokens, int dim, int first) {
-    if (!tq_is_quantized(side.format)) return prefetch_block<Team>(side, tokens, first);
+TQ_DEVICE void prefetch_side(const tq_side &side, Range tokens, int dim, int first) {
+    if (!tq_lies_in_tiles(side.format)) return prefetch_block<Team>(side, tokens, first);
     const tq_tiled_part part = part_of_side(side, dim, first);
     TQ_NO_UNROLL
     for (int at = part.means + thread_index() * kLineBytes; at < part.end;
@@ -196,13 +201,11 @@ TQ_DEVICE void prefetch_side(const tq_token_rows &side, Range tokens, int dim, i
 }
 
 // Tiles are addressed from the start of their side, so their `data` does not move with the tokens.
-TQ_DEVICE Stretch make_stretch(const tq_stretch &found, const tq_place &place) {
-    Stretch stretch = {{found.keys, found.values, nullptr}, place.position, place.tokens};
-    if (tq_is_quantized(stretch.values.format)) stretch.values.stride = 0;
-    if (tq_is_quantized(stretch.keys.format)) {
-        stretch.keys.stride = 0;
-        stretch.balance = found.balance;
-    }
+TQ_DEVICE Stretch make_stretch(const tq_page_view &found, const tq_place &place) {
+    Stretch stretch = {found.keys, found.values, place.position, place.tokens};
+    if (tq_lies_in_tiles(stretch.values.format)) stretch.values.stride = 0;
+    if (tq_lies_in_tiles(stretch.keys.format)) stretch.keys.stride = 0;
+    if (tq_is_quantized(stretch.keys.format)) stretch.balance = found.balance;
     return stretch;
 }
 
@@ -216,13 +219,13 @@ TQ_DEVICE int walk_tiles(Attender<Team> &self, const BatchArgs &args, int space)
     for (int index = self.team.split; index < tq_walk_length(memory.walk);
          index += args.partials.splits) {
         const tq_place place = tq_place_on_walk(memory.walk, index);
-        const tq_stretch found =
-            tq_stretch_at(&args.batch, memory.sequence, memory.request, self.team.kv_head, place);
+        const tq_page_view found =
+            tq_view_at(&args.batch, memory.sequence, memory.request, self.team.kv_head, place);
         const Stretch stretch = make_stretch(found, place);
         if (found.fault == TQ_FAULT_PAGE) report_page(self, stretch);
         if (!check_block(args.batch, memory.request, found)) continue;
-        spaces |= 1 << space_of(stretch.values.format, 0);
-        if (space_of(stretch.values.format, 0) != space) continue;
+        spaces |= spaces_of(stretch.values.format);
+        if (!(spaces_of(stretch.values.format) & 1 << space)) continue;
 
         prefetch_side<Team>(stretch.keys, stretch.tokens, self.args.key_dim, 0);
         prefetch_side<Team>(stretch.values, stretch.tokens, self.args.value_dim,
@@ -231,14 +234,14 @@ TQ_DEVICE int walk_tiles(Attender<Team> &self, const BatchArgs &args, int space)
         for (int token = first_step(stretch, Team::kTokens); token < stretch.tokens.end;
              token += Team::kTokens) {
             attend_tiled_step(self, part_of(stretch, token, Team::kTokens),
-                              token <= stretch.tokens.begin);
+                              token <= stretch.tokens.begin, space == kResidual);
         }
     }
     return spaces;
 }
 
 // Values are summed in the space that they are stored in, so the split is walked for rotated values
-// and then, if it has any, for plain ones.
+// and then for each other space that occurs in it.
 template <typename Team>
 TQ_KERNEL(Team::kWarps *kWarp, Team::kResidents)
 attend_tiled_kernel(TQ_KERNEL_ARGUMENT BatchArgs args) {
@@ -250,18 +253,17 @@ attend_tiled_kernel(TQ_KERNEL_ARGUMENT BatchArgs args) {
     const Problem &problem = tiled_memory<Team>().problem;
     Attender<Team> self = {
         problem, team, reach_of_rows(problem, team.rows), {nullptr, -1, kPlain, kHalves}, {}};
-    bool joins = false;
+    bool joins = args.continues;
+    int spaces = 1 << kRotated;
     TQ_NO_UNROLL
-    for (int space = kRotated; space < kSpaces; space += kPlain - kRotated) {
+    for (int space = kRotated; spaces >> space != 0; space++) {
+        if (!(spaces & 1 << space)) continue;
         reset(self.softmax);
-        const int spaces = walk_tiles(self, args, space);
-        const bool is_last = space == kPlain || !(spaces & 1 << kPlain);
-        if (spaces & 1 << space || is_last) {
-            finish_rows(problem, team, self.softmax, space, joins,
-                        space == kRotated ? own_means<Team>() : nullptr);
-            joins = true;
-        }
-        if (is_last) break;
+        spaces = walk_tiles(self, args, space);
+        if (spaces != 0 && !(spaces & 1 << space)) continue;
+        finish_rows(problem, team, self.softmax, space, joins,
+                    space == kRotated ? own_means<Team>() : nullptr);
+        joins = true;
     }
 }
 

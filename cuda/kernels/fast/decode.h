@@ -11,13 +11,13 @@
 namespace tq::gpu::fast {
 
 constexpr int kDecodeWarps = 4;
-constexpr int kDecodeResidents = 2; // which leaves registers for loading a side all at once
-constexpr int kDecodePiece = 32;    // float tokens that have about the bytes of a sealed page
+constexpr int kDecodeResidents = 2;    // which leaves registers for loading a side all at once
+constexpr int kDecodeExactTokens = 32; // float tokens that have about the bytes of a sealed page
 constexpr int kStretchesAtHand = 16;
 constexpr float kLeastWeight = 0x1p-111f; // keeps TQ_WIDE_LIMIT / weight finite
 
 TQ_SHARED constexpr Cuts decode_cuts(int sets) {
-    return {sets * kSetRows, kDecodePiece, kDecodeWarps};
+    return {sets * kSetRows, kDecodeExactTokens, kDecodeWarps};
 }
 
 template <int kDim, int kSets> struct DecodeShared {
@@ -154,10 +154,11 @@ template <int kDim, int kSets> struct Decoder {
         }
     }
 
-    // A lane reads back only what it wrote. Pieces that have no token are left as they were.
+    // A lane reads back only what it wrote. Stretches that have no token are left as they were.
     TQ_DEVICE void score_floats(Side keys, tq_interval tokens, Scores &scores) {
         TQ_NO_UNROLL
-        for (int first = tokens.begin & -kDecodePiece; first < tokens.end; first += kDecodePiece) {
+        for (int first = tokens.begin & -kDecodeExactTokens; first < tokens.end;
+             first += kDecodeExactTokens) {
             TQ_NO_UNROLL
             for (int set = 0; set < kSets; set++) {
                 with_float_format(keys.format, [&](auto format) {
@@ -375,8 +376,8 @@ decode_kernel(TQ_KERNEL_ARGUMENT JobArgs args) {
     Self self = {args, shared.warps[warp].working, nullptr, false, {}, {}, {}, {}, {}, {}};
     const auto look_ahead = [&](const Task &own, int first) {
         if (lane_index() <= kStretchesAtHand) {
-            self.own.stretches[lane_index()] =
-                find_stretch(args, own, kDecodePiece, (first + lane_index()) * kDecodeWarps + warp);
+            self.own.stretches[lane_index()] = find_stretch(
+                args, own, kDecodeExactTokens, (first + lane_index()) * kDecodeWarps + warp);
         }
         sync_warp();
     };
@@ -418,7 +419,7 @@ decode_kernel(TQ_KERNEL_ARGUMENT JobArgs args) {
     sync_block();
     const int row = warp * kOctetsInWarp + octet_in_warp();
     if (warp < kSets && !join_warps<kDim, kSets>(args, shared.task, row)) bad_row = row;
-    if (any_lane(bad_row >= 0)) report_cause<kDim>(args, shared.task, kDecodePiece, bad_row);
+    if (any_lane(bad_row >= 0)) report_cause<kDim>(args, shared.task, kDecodeExactTokens, bad_row);
 }
 
 } // namespace tq::gpu::fast

@@ -5,7 +5,7 @@
 // it deals out the splits itself: each request gets its part of those that the GPU runs at once.
 #pragma once
 
-#include "format/sequences.h"
+#include "format/walk.h"
 #include "kernels/attention/combine.h"
 
 namespace tq::gpu::fast {
@@ -25,7 +25,7 @@ struct Job {
 // How a kernel cuts up its work. Its own code takes these as constants, to divide by them quickly.
 struct Cuts {
     int group_rows;
-    int piece;           // as in tq_plan_walk
+    int exact_tokens;    // as in tq_plan_walk
     int least_stretches; // that are worth a split
 };
 
@@ -57,7 +57,7 @@ TQ_DEVICE Demand demand_of(const JobArgs &args, const tq_sequence &sequence, int
     if (sequence.count == TQ_BAD_REQUEST) report(args.batch.fault, TQ_FAULT_REQUEST, request, 0);
     const int rows = sequence.count * args.batch.group;
     if (!tq_contains(args.served_rows, rows)) return {0, 0};
-    const tq_walk walk = tq_plan_walk(&args.batch, sequence, {rows - 1, rows}, cuts.piece);
+    const tq_walk walk = tq_plan_walk(&args.batch, sequence, {rows - 1, rows}, cuts.exact_tokens);
     return {tq_count_groups(sequence, args.batch.group, cuts.group_rows),
             tq_max(tq_walk_length(walk), 1)};
 }
@@ -188,7 +188,7 @@ TQ_DEVICE Task find_task(const JobArgs &args, Cuts cuts) {
     }
     task.position = sequence.position;
     task.queries = sequence.queries;
-    task.walk = tq_plan_walk(&args.batch, sequence, own.rows, cuts.piece);
+    task.walk = tq_plan_walk(&args.batch, sequence, own.rows, cuts.exact_tokens);
     task.stretches = divide_up(tq_walk_length(task.walk) - own.split, own.splits);
     return task;
 }

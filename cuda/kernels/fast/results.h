@@ -40,7 +40,8 @@ TQ_DEVICE Outlet find_outlet(const JobArgs &args, const Assignment &task, int ro
     const tq_sequence sequence = tq_sequence_of(&args.batch, task.request);
     const auto [head, query] = owner_of(args, task, row);
     const float sink = sequence.sink_logits ? sequence.sink_logits[head] : -INFINITY;
-    if (!(sink < INFINITY)) report(args.batch.fault, TQ_FAULT_HEAD_OPTION, head, query);
+    if (!(sink < INFINITY))
+        report(tq_fault_of(&args.batch, task.request), TQ_FAULT_HEAD_OPTION, head, query);
     return {row_at(sequence.output, head, query), sequence.output.format,
             sequence.lse ? sequence.lse + int64_t{head} * sequence.lse_stride + query : nullptr,
             sink};
@@ -137,31 +138,33 @@ template <int kDim> TQ_DEVICE bool is_sound(const Stretch &stretch, int which, i
 
 // By a whole warp. `row` is the one to name if every input is finite.
 template <int kDim>
-TQ_DEVICE void report_cause(const JobArgs &args, const Task &task, int piece, int row) {
+TQ_DEVICE void report_cause(const JobArgs &args, const Task &task, int exact_tokens, int row) {
     const tq_kernel_rows queries = task.queries;
     TQ_NO_UNROLL
     for (int base = 0; base < task.row_count(); base += kWarp) {
         const auto [head, query] = owner_of(args, task, base + lane_index());
         const bool bad = !is_finite_row(row_at(queries, head, query), queries.format, kDim);
-        if (bad) report(args.batch.fault, TQ_FAULT_QUERY, head, query);
+        if (bad) report(tq_fault_of(&args.batch, task.request), TQ_FAULT_QUERY, head, query);
         if (any_lane(bad)) return;
     }
     TQ_NO_UNROLL
     for (int index = 0; index < task.stretches; index++) {
-        const Stretch stretch = find_stretch(args, task, piece, index);
+        const Stretch stretch = find_stretch(args, task, exact_tokens, index);
         TQ_NO_UNROLL
         for (int base = stretch.tokens.begin; base < stretch.tokens.end; base += kWarp) {
             const int token = tq_min(base + lane_index(), stretch.tokens.end - 1);
             const int fault = !is_sound<kDim>(stretch, TQ_KEYS, token)     ? TQ_FAULT_KEY
                               : !is_sound<kDim>(stretch, TQ_VALUES, token) ? TQ_FAULT_VALUE
                                                                            : 0;
-            if (fault) report(args.batch.fault, fault, task.kv_head, stretch.position + token);
+            if (fault)
+                report(tq_fault_of(&args.batch, task.request), fault, task.kv_head,
+                       stretch.position + token);
             if (any_lane(fault != 0)) return;
         }
     }
     if (row < 0) return;
     const auto [head, query] = owner_of(args, task, row);
-    report(args.batch.fault, TQ_FAULT_OVERFLOW, head, query);
+    report(tq_fault_of(&args.batch, task.request), TQ_FAULT_OVERFLOW, head, query);
 }
 
 } // namespace tq::gpu::fast

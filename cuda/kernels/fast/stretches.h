@@ -8,7 +8,7 @@
 namespace tq::gpu::fast {
 
 // One side of a stretch: float rows from the page's first on, or tiles.
-struct alignas(16) Side : tq_token_rows {
+struct alignas(16) Side : tq_side {
     TQ_DEVICE bool is_tiled() const { return tq_is_quantized(format); }
     TQ_DEVICE const uint8_t *row(int token) const { return in_global(data) + token * stride; }
     TQ_DEVICE const uint8_t *means() const { return in_global(data); }
@@ -35,15 +35,15 @@ TQ_DEVICE tq_interval seen_in(const Stretch &stretch, tq_interval reach) {
 }
 
 // Any index from task.stretches on gives one with no tokens.
-TQ_DEVICE Stretch find_stretch(const JobArgs &args, const Task &task, int piece, int index) {
+TQ_DEVICE Stretch find_stretch(const JobArgs &args, const Task &task, int exact_tokens, int index) {
     const Stretch none = {{{{nullptr, 0, TQ_BF16}}, {{nullptr, 0, TQ_BF16}}}, {0, 0}, 0, nullptr};
     if (index >= task.stretches) return none;
     tq_walk walk = task.walk;
-    walk.sealed.piece = TQ_PAGE; // as they are, but now the compiler knows
-    walk.window.piece = walk.sinks.piece = piece;
+    walk.sealed.tokens = TQ_PAGE; // as they are, but now the compiler knows
+    walk.window.tokens = walk.sinks.tokens = exact_tokens;
     const tq_place place = tq_place_on_walk(walk, task.split + index * task.splits);
-    const tq_stretch found = tq_stretch_at(&args.batch, tq_sequence_of(&args.batch, task.request),
-                                           task.request, task.kv_head, place);
+    const tq_page_view found = tq_view_at(&args.batch, tq_sequence_of(&args.batch, task.request),
+                                          task.request, task.kv_head, place);
     if (found.fault == TQ_FAULT_BLOCK) {
         report(args.batch.fault, found.fault, task.request, found.entry);
     } else if (found.fault) {

@@ -1,28 +1,23 @@
 """For adapters that look for a model's profile only when a sequence is about to need it."""
 
-import functools
 from collections.abc import Mapping
 from typing import Any
 
 import numpy as np
 
-from .._native.library import created, lib
+from .._native.library import created, ffi, lib
 from .._profiles.layer import LayerProfile
 from .cache import KVCache
 from .options import NativeOptions
 
 
-@functools.cache
-def _defaults() -> dict[str, Any]:
-    return KVCache(kv_heads=1, head_dim=1).options
-
-
 def first_sealing(options: Mapping[str, Any]) -> int:
     """The length at which a `KVCache` with these options seals its first page."""
-    least, sinks, hot = (
-        options.get(name, _defaults()[name]) for name in ("min_tokens", "sink_tokens", "hot_window")
-    )
-    return int(max(least, sinks + lib.TQ_PAGE_TOKENS + hot))
+    native = ffi.new("tq_cache_options *")
+    lib.tq_cache_default_options(native, ffi.sizeof(native[0]))
+    for name in options.keys() & {"min_tokens", "sink_tokens", "hot_window"}:
+        setattr(native, name, options[name])
+    return int(lib.tq_page_due_at(native, 0))
 
 
 def with_profile(cache: KVCache, profile: LayerProfile) -> KVCache:

@@ -46,10 +46,7 @@ def is_long(q: torch.Tensor, k: torch.Tensor) -> bool:
 def kernel_for(cache: KVCache, q: torch.Tensor, k: torch.Tensor, v: torch.Tensor) -> Kernel | None:
     """The one that torch would choose, if it computes what the cache does."""
     options = cache.options
-    is_tiled = "profile" in options or (
-        options["condition_keys"] and "qjl" not in options["keys"] + options["values"]
-    )
-    if not is_tiled or getattr(torch, options["window_dtype"]) != q.dtype:
+    if getattr(torch, options["window_dtype"]) != q.dtype:
         return None
     if any(options.get(name) is not None for name in ("softcap", "sliding_window", "sink_logits")):
         return None

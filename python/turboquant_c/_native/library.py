@@ -11,7 +11,7 @@ import cffi
 from .installation import HEADER, library_path, prefix
 
 # The ABI that this package's calls are written for.
-ABI_VERSION = 1
+ABI_VERSION = 2
 
 
 def _with_parts(header: Path, seen: set[Path]) -> str:

@@ -24,9 +24,11 @@ class PagedBatch(NamedTuple):
     window_table: Array  # int32 [requests, entries]
     scratch: Array = None  # uint8 [scratch_bytes or more]
     fault: Array = None  # int64 [1] on the GPU and zeroed, in place of the layer's own word
+    resumed: Array = None  # int32 [requests]: where each computes a shared prefix again from, or 0
+    faults: Array = None  # int64 [requests] and zeroed: a word for each request's bad values
 
 
-def _checked(x: Array, name: str, dtype: str, *axes: int | str) -> View:
+def checked_view(x: Array, name: str, dtype: str, *axes: int | str) -> View:
     """An axis that is given by name may have any length."""
     view = view_of(x, name)
     layout = view.layout
@@ -42,7 +44,7 @@ def _checked(x: Array, name: str, dtype: str, *axes: int | str) -> View:
 
 
 def _written(x: Array, name: str, dtype: str, *axes: int | str) -> View:
-    view = _checked(x, name, dtype, *axes)
+    view = checked_view(x, name, dtype, *axes)
     if view.array is not x or not owner_of(view).is_writable(x, view):
         raise ValueError(f"{name} must be an array that can be written")
     return view
@@ -61,16 +63,20 @@ class BatchViews:
     def __init__(self, batch: PagedBatch, page_block_bytes: int, window_block_bytes: int) -> None:
         if not isinstance(batch, PagedBatch):
             raise TypeError(f"batch must be a PagedBatch, not {type(batch).__name__}")
-        self.lengths = _checked(batch.lengths, "lengths", "int32", "requests")
+        self.lengths = checked_view(batch.lengths, "lengths", "int32", "requests")
         (requests,) = self.lengths.shape
-        self.starts = _checked(batch.starts, "starts", "int32", requests + 1)
+        self.starts = checked_view(batch.starts, "starts", "int32", requests + 1)
         self.pages = _pool(batch.pages, "pages", page_block_bytes)
         self.window = _pool(batch.window, "window", window_block_bytes)
-        self.page_table = _checked(batch.page_table, "page_table", "int32", requests, "entries")
-        self.window_table = _checked(
+        self.page_table = checked_view(batch.page_table, "page_table", "int32", requests, "entries")
+        self.window_table = checked_view(
             batch.window_table, "window_table", "int32", requests, "entries"
         )
-        self.scratch = self.fault = None
+        self.scratch = self.fault = self.resumed = self.faults = None
+        if batch.resumed is not None:
+            self.resumed = checked_view(batch.resumed, "resumed", "int32", requests)
+        if batch.faults is not None:
+            self.faults = _written(batch.faults, "faults", "int64", requests)
         if batch.scratch is not None:
             self.scratch = _written(batch.scratch, "scratch", "uint8", "bytes")
         if batch.fault is not None:
@@ -80,7 +86,7 @@ class BatchViews:
 
     def describe(self, call: Call, writes: bool) -> Any:
         """A tq_paged_args that lacks only the step's rows."""
-        return struct(
+        args = struct(
             "tq_paged_args",
             requests=self.lengths.shape[0],
             table_width=min(self.page_table.shape[1], self.window_table.shape[1]),
@@ -89,11 +95,20 @@ class BatchViews:
             pages=_describe_pool(call, self.pages, self.page_table, "pages", writes),
             window=_describe_pool(call, self.window, self.window_table, "window", writes),
         )
+        if self.resumed:
+            args.resumed = call.place(self.resumed, "resumed").pointer("int32_t")
+        if self.faults:
+            args.faults = _place(call, self.faults, "faults", True).pointer("uint64_t")
+        return args
+
+
+def _place(call: Call, view: View, name: str, writes: bool) -> View:
+    is_copied_back = writes and call.context.is_gpu and not view.layout.device
+    return call.updated(view) if is_copied_back else call.place(view, name)
 
 
 def _describe_pool(call: Call, pool: View, table: View, name: str, writes: bool) -> tuple[Any, ...]:
-    is_copied_back = writes and call.context.is_gpu and not pool.layout.device
-    pool = call.updated(pool) if is_copied_back else call.place(pool, name)
+    pool = _place(call, pool, name, writes)
     table = call.place(table, f"the table of {name}")
     return (
         pool.pointer(),

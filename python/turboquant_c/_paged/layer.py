@@ -14,7 +14,7 @@ from .._native.context import get_context
 from .._native.device import FaultWord
 from .._native.library import checked, created, ffi, lib, owned, struct
 from .._profiles.layer import LayerProfile
-from .batch import BatchViews, PagedBatch
+from .batch import BatchViews, PagedBatch, checked_view
 
 if TYPE_CHECKING:
     from typing_extensions import Unpack
@@ -104,6 +104,38 @@ class PagedLayer:
         """
         return self._run(batch, {"q": q}, dtype, out)
 
+    def decode(self, batch: PagedBatch, request: int, first: int, k: Array, v: Array) -> None:
+        """Fills k and v, [count, kv_heads, dim], with one request's tokens from `first` on.
+
+        They are as the request's first query sees them, with the step's own after `append`.
+        """
+        memory = BatchViews(batch, self.page_block_bytes, self.window_block_bytes)
+        rows = {"k": floats(k, "k"), "v": floats(v, "v")}
+        count, _ = self._check_shapes(rows)
+        call = self._begin(memory.pages, memory.window, *rows.values())
+        args = memory.describe(call, writes=False)
+        args.tokens = lib.TQ_MAX_TOKENS  # the step's own rows are not read
+        k_rows, v_rows = (
+            ffi.new("tq_mutable_rows *", _by_head(call.float_output(None, view.shape, None, out)))
+            for view, out in zip(rows.values(), (k, v), strict=True)
+        )
+        where = integer(request, "request"), integer(first, "first"), count
+        launch = self._launch(call, memory, None)
+        checked(lib.tq_paged_decode, self._handle, args, *where, k_rows, v_rows, launch)
+        call.finish()
+
+    def pages_over_limit(self, blocks: Array) -> int:
+        """As in `KVCache.report`, over sealed blocks [n, page_block_bytes] in ordinary memory."""
+        view = checked_view(blocks, "blocks", "uint8", "n", "bytes")
+        if view.layout.device:
+            raise ValueError(f"blocks must be in ordinary memory, not on {view.layout.device}")
+        total, pages = 0, ffi.new("int64_t *")
+        for index in range(view.shape[0]):
+            block = ffi.cast("void *", view.address + index * view.layout.row_stride)
+            checked(lib.tq_paged_pages_over_limit, self._handle, block, view.shape[1], pages)
+            total += pages[0]
+        return total
+
     def scratch_bytes(self, requests: int, tokens: int, q_heads: int, entries: int) -> int:
         """The size of `PagedBatch.scratch` for a batch of this shape."""
         args = struct(
@@ -161,7 +193,7 @@ class PagedLayer:
             args.queries, args.output = placed["q"], _by_head(output)
             functions.append(lib.tq_paged_attend)
 
-        launch = self._launch(call, memory, args)
+        launch = self._launch(call, memory, args if "q" in rows else None)
         for function in functions:
             checked(function, self._handle, args, launch)
         call.finish()
@@ -189,9 +221,11 @@ class PagedLayer:
         return DeviceCall(context, views, self._fault) if context.is_gpu else Call(context)
 
     def _launch(self, call: Call, memory: BatchViews, args: Any) -> Any:
-        if memory.scratch:
-            scratch: View | None = call.place(memory.scratch, "scratch")
-        else:
+        """`args` are those of a call that attends, or None."""
+        scratch = None
+        if args and memory.scratch:
+            scratch = call.place(memory.scratch, "scratch")
+        elif args:
             scratch = call.scratch(lambda: self._scratch_bytes(args))
         fault = memory.fault and call.place(memory.fault, "fault")
         shared = call.launch()

@@ -11,11 +11,9 @@ from .._arrays.views import Array, Shape, View
 from .._native.formats import BLOCK_FORMATS
 from .._native.library import PAGE_TOKENS, ffi
 from .codec import Quantized
-from .row_pages import Page, PageHead, aligned_bytes
-from .tiled_pages import TiledPage, place_heads
+from .pages import Page, place_heads
 
-AnyPage = Page | TiledPage
-Segment = AnyPage | tuple[Array, Array]
+Segment = Page | tuple[Array, Array]
 Rotation = tuple[str, int]
 
 
@@ -60,20 +58,20 @@ class RowRun:
 
 
 class PageRun:
-    """Pages of one kind, shape and rotation, all full but perhaps the last."""
+    """Pages of one shape and rotation, all full but perhaps the last."""
 
-    def __init__(self, pages: list[AnyPage]) -> None:
+    def __init__(self, pages: list[Page]) -> None:
         first = pages[0]
         leading = len(first.heads), sum(page.tokens for page in pages)
         self.keys = Side((*leading, first.key_dim), (first.rotation, first.seed))
         self.values = Side((*leading, first.value_dim), (first.rotation, first.seed))
         self.views: list[View] = []
-        self.is_tiled = isinstance(first, TiledPage)
-        self._heads: list[Any] = [head for page in pages for head in page.heads]
+        self._heads = [head for page in pages for head in page.heads]
+        self.is_tiled = all("tq3_qjl" not in (h.key_format, h.value_format) for h in self._heads)
         self._table = ffi.NULL
 
     def place(self, call: Call) -> None:
-        entries = (place_heads if self.is_tiled else _place_row_heads)(call, self._heads)
+        entries = place_heads(call, self._heads)
         table = view_of(np.frombuffer(ffi.buffer(entries), np.uint8), "the page table")
         self._table = call.place(table, "the page table").pointer()
 
@@ -81,24 +79,17 @@ class PageRun:
         segment.pages = self._table
 
 
-def _place_row_heads(call: Call, heads: Sequence[PageHead]) -> Any:
-    entries = ffi.new("tq_page[]", [head.entry() for head in heads])
-    for entry, head in zip(entries, heads, strict=True):
-        entry.data = call.place(aligned_bytes(head.data), "a page").pointer()
-    return entries
-
-
-def _continues(last: AnyPage, page: AnyPage) -> bool:
-    def kind(page: AnyPage) -> tuple[object, ...]:
-        return type(page), len(page.heads), page.key_dim, page.value_dim, page.rotation, page.seed
+def _continues(last: Page, page: Page) -> bool:
+    def kind(page: Page) -> tuple[object, ...]:
+        return len(page.heads), page.key_dim, page.value_dim, page.rotation, page.seed
 
     return last.tokens == PAGE_TOKENS and kind(last) == kind(page)
 
 
 def _runs(segments: Iterable[Segment]) -> list[RowRun | PageRun]:
-    groups: list[RowRun | list[AnyPage]] = []
+    groups: list[RowRun | list[Page]] = []
     for number, segment in enumerate(segments):
-        if isinstance(segment, AnyPage):
+        if isinstance(segment, Page):
             if groups and isinstance(groups[-1], list) and _continues(groups[-1][-1], segment):
                 groups[-1].append(segment)
             else:
@@ -106,7 +97,7 @@ def _runs(segments: Iterable[Segment]) -> list[RowRun | PageRun]:
         elif isinstance(segment, Sequence) and len(segment) == 2:
             groups.append(RowRun(*segment))
         else:
-            raise TypeError(f"segment {number} must be a Page or TiledPage, or a (k, v) pair")
+            raise TypeError(f"segment {number} must be a Page or a (k, v) pair")
     return [PageRun(group) if isinstance(group, list) else group for group in groups]
 
 
@@ -136,20 +127,16 @@ class Segments:
         self.keys = _common([run.keys for run in self._runs], "keys")
         self.values = _common([run.values for run in self._runs], "values")
         self.views = [view for run in self._runs for view in run.views]
-        tiled_runs = sum(run.is_tiled for run in self._runs)
-        if tiled_runs > 1:
-            raise ValueError(
-                "tiled pages must follow each other, and only the last may be partly filled: "
-                "attend to each such run apart, and merge the results"
-            )
-        self.array = ffi.new("tq_segment[]", len(self._runs) - tiled_runs)
+        tiled = [run for run in self._runs if run.is_tiled]
+        self._tiled = max(tiled, key=lambda run: run.keys.shape[-2], default=None)
+        self.array = ffi.new("tq_segment[]", len(self._runs) - len(tiled[:1]))
         self._targets: list[Any] = []
 
     def place(self, call: Call, args: Any) -> None:
         """Also gives the context to these tq_attention_args."""
         args.segments, args.segment_count = self.array, len(self.array)
         others = iter(self.array)
-        self._targets = [args.tiled if run.is_tiled else next(others) for run in self._runs]
+        self._targets = [args.tiled if run is self._tiled else next(others) for run in self._runs]
         position = 0
         for run, segment in zip(self._runs, self._targets, strict=True):
             run.place(call)

@@ -1,138 +1,38 @@
-"""Tiled pages, the cache's own, for callers who keep their own memory."""
+"""Sealing, changing and decoding pages whose widths and balance the caller knows."""
 
-from collections.abc import Callable, Sequence
-from dataclasses import dataclass, field, replace
+from collections.abc import Callable
+from dataclasses import replace
 from typing import Any
 
 import numpy as np
 
-from .._arrays.frameworks import NUMPY
 from .._arrays.inputs import floats, view_of
 from .._arrays.placement import Call, begin
 from .._arrays.views import Array, View
-from .._native.arguments import choice, integer
+from .._native.arguments import integer
 from .._native.context import get_rotation
-from .._native.formats import DEFAULT_SEED, FORMATS, rotation_key
-from .._native.library import PAGE_TOKENS, checked, ffi, lib, struct
+from .._native.formats import DEFAULT_SEED
+from .._native.library import PAGE_TOKENS, checked, lib, struct
 from .._profiles.layer import EXACT, LayerProfile
-from .row_pages import aligned_bytes
-
-Balance = tuple[float, ...] | None
-_TILED_FORMATS = {name: n for name, n in FORMATS.items() if lib.tq_tiled_page_bytes(n, n, 1, 1)}
+from .pages import Page, TiledHead, bfloat16, head_bytes, list_heads, place_heads
 
 
-def tiled_page_bytes(keys: str, values: str, key_dim: int, value_dim: int | None = None) -> int:
-    """The bytes of one KV head's page."""
-    most = lib.TQ_MAX_HEAD_DIM
-    size: int = lib.tq_tiled_page_bytes(
-        choice(keys, "keys", _TILED_FORMATS),
-        choice(values, "values", _TILED_FORMATS),
-        integer(key_dim, "key_dim", 1, most),
-        0 if value_dim is None else integer(value_dim, "value_dim", 1, most),
-    )
-    return size
-
-
-@dataclass(frozen=True)
-class TiledHead:
-    """One KV head of a tiled page. docs/format.md lays out `data`; None hides the tokens."""
-
-    data: bytes | None = field(repr=False)
-    key_format: str
-    value_format: str
-    balance: Balance = field(default=None, repr=False)  # for each channel; stored as bfloat16
-
-    def __post_init__(self) -> None:
-        if not isinstance(self.data, bytes | None):
-            raise TypeError(f"data must be bytes, not {type(self.data).__name__}")
-        if self.balance is not None:
-            object.__setattr__(self, "balance", tuple(self.balance))
-
-
-@dataclass(frozen=True)
-class TiledPage:
-    """PAGE_TOKENS sealed tokens of every KV head. Attention reads the first `tokens`."""
-
-    heads: tuple[TiledHead, ...]
-    key_dim: int
-    value_dim: int
-    rotation: str = "hadamard"
-    seed: int = DEFAULT_SEED
-    tokens: int = PAGE_TOKENS
-
-    def __post_init__(self) -> None:
-        # C trusts a page's sizes, so they are checked here, and cannot change afterwards.
-        object.__setattr__(self, "heads", tuple(self.heads))
-        rotation_key(self.rotation, self.seed)
-        integer(self.tokens, "tokens", 1, PAGE_TOKENS)
-        integer(self.value_dim, "value_dim", 1)
-        integer(len(self.heads), "the number of heads", 1)
-        for index, head in enumerate(self.heads):
-            if not isinstance(head, TiledHead):
-                raise TypeError(f"head {index} must be a TiledHead, not {type(head).__name__}")
-            size = _head_bytes(self, head)
-            if head.data is not None and len(head.data) != size:
-                raise ValueError(f"head {index} must hold {size} bytes, not {len(head.data)}")
-            if head.balance is not None and len(head.balance) != self.key_dim:
-                raise ValueError(
-                    f"head {index} must have a balance of {self.key_dim} factors, "
-                    f"not {len(head.balance)}"
-                )
-
-    @property
-    def nbytes(self) -> int:
-        return sum(len(head.data or b"") for head in self.heads)
-
-
-def _head_bytes(page: TiledPage, head: TiledHead) -> int:
-    return tiled_page_bytes(head.key_format, head.value_format, page.key_dim, page.value_dim)
-
-
-def _bfloat16(balance: Balance) -> Array:
-    with np.errstate(over="ignore"):
-        return NUMPY.packed(np.array(balance, np.float32), "bfloat16")
-
-
-def _list_heads(call: Call, heads: Sequence[TiledHead], memory: Sequence[View | None]) -> Any:
-    """An array of tq_tiled_page. Equal balances get one pointer, so queries are prepared once."""
-    balances: dict[Balance, Any] = {None: ffi.NULL}
-    entries = ffi.new("tq_tiled_page[]", len(heads))
-    for entry, head, data in zip(entries, heads, memory, strict=True):
-        if (balance := balances.get(head.balance)) is None:
-            factors = view_of(_bfloat16(head.balance), "balance")
-            balance = balances[head.balance] = call.place(factors, "balance").pointer("uint16_t")
-        entry.data, entry.balance = data.pointer() if data else ffi.NULL, balance
-        entry.key_format, entry.value_format = FORMATS[head.key_format], FORMATS[head.value_format]
-    return entries
-
-
-def place_heads(call: Call, heads: Sequence[TiledHead]) -> Any:
-    """The entries, in ordinary memory, of pages that a call reads."""
-    memory = [
-        None if head.data is None else call.place(aligned_bytes(head.data), "a page")
-        for head in heads
-    ]
-    return _list_heads(call, heads, memory)
-
-
-def _describe(kind: str, page: TiledPage, **fields: object) -> Any:
+def _describe(kind: str, page: Page, **fields: object) -> Any:
     dims = {"key_dim": page.key_dim, "value_dim": page.value_dim}
     return struct(kind, kv_heads=len(page.heads), **dims, **fields)
 
 
-def _write(
-    function: Callable[..., int], call: Call, page: TiledPage, first: int, **sides: View
-) -> TiledPage:
+def _write(function: Callable[..., int], call: Call, page: Page, first: int, **sides: View) -> Page:
     """The page after `function` has written the rows into a copy of it."""
     count = next(iter(sides.values())).shape[1]
     rows = {name: call.place(view, name).rows() for name, view in sides.items()}
     memory = [
-        call.output(None, (_head_bytes(page, head),), "uint8")
+        call.output(None, (head_bytes(page, head),), "uint8")
         if head.data is None
         else call.updated(view_of(np.frombuffer(head.data, np.uint8).copy(), "a page"))
         for head in page.heads
     ]
-    entries = _list_heads(call, page.heads, memory)
+    entries = list_heads(call, page.heads, memory)
     rotation = get_rotation(page.rotation, page.seed)
     args = _describe("tq_seal_tiled_args", page, first=first, count=count, **rows)
     args.pages, args.rotation = entries, rotation
@@ -173,9 +73,9 @@ def _profiled_heads(profile: LayerProfile, k: View, v: View) -> list[TiledHead]:
     ]
 
 
-def _check_balances(page: TiledPage) -> None:
+def _check_balances(page: Page) -> None:
     for index, head in enumerate(page.heads):
-        factors = _bfloat16(head.balance or ()).astype(np.float32)
+        factors = bfloat16(head.balance or ()).astype(np.float32)
         if not (np.isfinite(factors) & (factors > 0)).all():
             raise ValueError(f"the balance of head {index} must be positive and finite")
 
@@ -192,7 +92,7 @@ def seal_tiled(
     seed: int = DEFAULT_SEED,
     backend: str | None = None,
     threads: int | None = None,
-) -> TiledPage:
+) -> Page:
     """Compresses k and v, [kv_heads, PAGE_TOKENS, dim], each channel about its mean.
 
     Keys are first divided by `balance`, [kv_heads, dim]. A `profile` gives each head its own
@@ -211,29 +111,29 @@ def seal_tiled(
         heads = _profiled_heads(profile, key_rows, value_rows)
     else:
         raise TypeError("seal_tiled takes either a balance or a profile")
-    page = TiledPage(tuple(heads), key_rows.shape[2], value_rows.shape[2], rotation, seed)
+    page = Page(tuple(heads), key_rows.shape[2], value_rows.shape[2], rotation, seed)
     _check_balances(page)
     call = begin(backend, threads, key_rows, value_rows)
     return _write(lib.tq_seal_tiled, call, page, 0, keys=key_rows, values=value_rows)
 
 
 def _require_sealed(page: object) -> None:
-    if not isinstance(page, TiledPage):
-        raise TypeError(f"page must be a TiledPage, not {type(page).__name__}")
+    if not isinstance(page, Page):
+        raise TypeError(f"page must be a Page, not {type(page).__name__}")
     for index, head in enumerate(page.heads):
         if head.data is None:
             raise ValueError(f"head {index} of the page has no data")
 
 
 def replace_tiled_rows(
-    page: TiledPage,
+    page: Page,
     first: int,
     k: Array = None,
     v: Array = None,
     *,
     backend: str | None = None,
     threads: int | None = None,
-) -> TiledPage:
+) -> Page:
     """A copy of the page with k, v or both, [kv_heads, n, dim], in its rows from `first` on.
 
     They are compressed about the stored means, so every other row keeps its bits.
@@ -262,7 +162,7 @@ def replace_tiled_rows(
 
 
 def decode_tiled(
-    page: TiledPage,
+    page: Page,
     first: int = 0,
     count: int | None = None,
     *,

@@ -8,7 +8,7 @@ from typing import Any
 import turboquant_c as tq
 
 from .._native.formats import BLOCK_FORMATS, FORMATS
-from .._native.library import ffi, lib
+from .._native.library import lib
 
 PAGE_TOKENS: int = lib.TQ_PAGE_TOKENS
 _EXACT_BITS = 16  # as ratios are against 16 bits, whatever the model runs in
@@ -19,17 +19,8 @@ def _format(width: str) -> int:
 
 
 def page_bytes(keys: str, values: str, key_dim: int, value_dim: int) -> int:
-    """Of a tiled page, with means and scales. An exact value counts 16 bits."""
+    """Of a page, with means and scales. An exact value counts 16 bits."""
     return int(lib.tq_tiled_page_bytes(_format(keys), _format(values), key_dim, value_dim))
-
-
-def _stored_bytes(keys: str, values: str, options: Mapping[str, Any]) -> int:
-    dims = options["head_dim"], options["value_dim"]
-    if "tq3_qjl" not in (options["keys"], options["values"]):
-        return page_bytes(keys, values, *dims)
-    row_page = ffi.new("tq_page *", {"key_format": _format(keys), "value_format": _format(values)})
-    row_page.conditioned = options["condition_keys"] and keys in BLOCK_FORMATS
-    return int(lib.tq_page_bytes(row_page, *dims))
 
 
 def _code_bits(width: str) -> int:
@@ -57,7 +48,8 @@ def sealed_heads(layers: Mapping[int, tq.KVCache]) -> list[SealedHead]:
 def _sealed_head(layer: int, head: tq.HeadReport, options: Mapping[str, Any]) -> SealedHead:
     sides = Counter(head.key_pages).elements(), Counter(head.value_pages).elements()
     # Any pairing has the same sum.
-    sizes = [_stored_bytes(keys, values, options) for keys, values in zip(*sides, strict=True)]
+    dims = options["head_dim"], options["value_dim"]
+    sizes = [page_bytes(keys, values, *dims) for keys, values in zip(*sides, strict=True)]
     return SealedHead(
         layer,
         slides=bool(options["sliding_window"]),

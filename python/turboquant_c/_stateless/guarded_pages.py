@@ -1,7 +1,6 @@
-"""Sealing row pages: keys that are safe at 3 bits, for callers who keep their own memory."""
+"""Sealing a page with no profile and no cache: the guard chooses its balance and its width."""
 
-from dataclasses import dataclass, field
-from typing import Any
+from dataclasses import dataclass, replace
 
 import numpy as np
 from numpy.typing import NDArray
@@ -11,10 +10,9 @@ from .._arrays.placement import begin
 from .._arrays.views import Array, Shape, View
 from .._native.arguments import choice, flag, integer, optional_factor, optional_limit
 from .._native.context import get_rotation
-from .._native.formats import DEFAULT_SEED, FORMAT_NAMES, FORMATS, rotation_key
+from .._native.formats import DEFAULT_SEED, FORMATS
 from .._native.library import PAGE_TOKENS, checked, ffi, lib, struct
-
-_PAGE_ALIGNMENT = 16
+from .pages import Page, read_head
 
 
 @dataclass(frozen=True, eq=False)
@@ -23,62 +21,6 @@ class QueryStatistics:
 
     sums: NDArray[np.float32]
     observed: int
-
-
-@dataclass(frozen=True)
-class PageHead:
-    """One KV head of a page. docs/format.md lays out `data`."""
-
-    data: bytes = field(repr=False)
-    key_format: str
-    value_format: str
-    conditioned: bool = False
-    logit_error: float = 0.0  # as sealing predicted it
-
-    def entry(self) -> dict[str, Any]:
-        """The fields of its tq_page, but for the pointer."""
-        return {
-            "key_format": choice(self.key_format, "key_format", FORMATS),
-            "value_format": choice(self.value_format, "value_format", FORMATS),
-            "conditioned": bool(self.conditioned),
-        }
-
-
-@dataclass(frozen=True)
-class Page:
-    """PAGE_TOKENS sealed tokens of every KV head. Attention reads the first `tokens`."""
-
-    heads: tuple[PageHead, ...]
-    key_dim: int
-    value_dim: int
-    rotation: str = "hadamard"
-    seed: int = DEFAULT_SEED
-    tokens: int = PAGE_TOKENS
-
-    def __post_init__(self) -> None:
-        # C trusts a page's size, so it is checked here, and cannot change afterwards.
-        object.__setattr__(self, "heads", tuple(self.heads))
-        rotation_key(self.rotation, self.seed)
-        integer(self.tokens, "tokens", 1, PAGE_TOKENS)
-        integer(self.key_dim, "key_dim", 1, lib.TQ_MAX_HEAD_DIM)
-        integer(self.value_dim, "value_dim", 1, lib.TQ_MAX_HEAD_DIM)
-        for index, head in enumerate(self.heads):
-            if not isinstance(head.data, bytes):
-                raise TypeError(f"head {index} must hold bytes, not {type(head.data).__name__}")
-            entry = ffi.new("tq_page *", head.entry())
-            size = lib.tq_page_bytes(entry, self.key_dim, self.value_dim)
-            if len(head.data) != size:
-                raise ValueError(f"head {index} must hold {size} bytes, not {len(head.data)}")
-
-    @property
-    def nbytes(self) -> int:
-        return sum(len(head.data) for head in self.heads)
-
-
-def aligned_bytes(data: bytes) -> View:
-    """A head of either kind of page, where C can read it."""
-    view = view_of(np.frombuffer(data, np.uint8), "a page")
-    return view_of(view.array.copy(), "a page") if view.address % _PAGE_ALIGNMENT else view
 
 
 def _heads(x: Array, name: str, axes: str) -> View:
@@ -178,15 +120,8 @@ def seal_page(
     call.finish()
 
     entries = ffi.from_buffer("tq_page[]", table.array)
-    heads = (_read_head(entries + h, slots.array[h], args) for h in range(kv_heads))
-    return Page(tuple(heads), key_dim, args.value_dim, rotation, seed)
-
-
-def _read_head(entry: Any, slot: NDArray[np.uint8], args: Any) -> PageHead:
-    return PageHead(
-        slot[: lib.tq_page_bytes(entry, args.key_dim, args.value_dim)].tobytes(),
-        FORMAT_NAMES[entry.key_format],
-        FORMAT_NAMES[entry.value_format],
-        bool(entry.conditioned),
-        entry.logit_error,
+    heads = (
+        replace(read_head(entry, slot, key_dim, args.value_dim), conditioned=args.condition_keys)
+        for entry, slot in zip(entries, slots.array, strict=True)
     )
+    return Page(tuple(heads), key_dim, args.value_dim, rotation, seed)
