@@ -1,5 +1,6 @@
 #!/bin/bash
 # Cross-builds for 64-bit Arm, and runs each NEON back end under qemu on the plainest CPU that has it.
+# Long: builds the library for Arm, and emulates three processors
 source "$(dirname "$0")/native.bash"
 need aarch64-linux-gnu-gcc qemu-aarch64 qemu-x86_64
 

@@ -2,6 +2,7 @@
 # Compiles the library and its tools for macOS, as universal binaries, and for Windows on x86-64.
 # The first link for Windows makes zig build a C runtime, which takes two minutes, so that waits
 # for --link.
+# Long: builds the library for macOS and Windows
 source "$(dirname "$0")/native.bash"
 zig=$(python -c 'import ziglang; print(ziglang.__path__[0])')/zig || skip "needs ziglang"
 need clang-19 clang-cl-19 ld64.lld-19 llvm-lipo-19 llvm-libtool-darwin-19

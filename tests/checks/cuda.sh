@@ -7,7 +7,9 @@ source "$(dirname "$0")/common.bash"
 source tests/checks/gpu.bash
 need cmake nvcc python
 
-build_module cuda "-DCMAKE_CUDA_FLAGS=--resource-usage --keep"
+# The PTX for later GPUs holds no path that these lack.
+build_module cuda "-DCMAKE_CUDA_FLAGS=--resource-usage --keep" \
+    "-DTQ_CUDA_ARCHITECTURES=75-real;80-real;90a-real"
 
 grep -q 'spill stores' "$work/log" || fail "ptxas reported no registers"
 if grep -B2 -E ' [1-9][0-9]* bytes (stack frame|spill stores)' "$work/log"; then

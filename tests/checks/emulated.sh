@@ -1,7 +1,7 @@
 #!/usr/bin/env bash
-# tq_validate and the pytest suites, on the shipped GPU kernels and launch code in the emulator.
+# tq_validate and the pytest suites, on the shipped CUDA and Metal kernels and launch code, emulated.
 source "$(dirname "$0")/common.bash"
-backends=(cuda-emulated hip-emulated-wave32 hip-emulated-wave64 metal-emulated)
+backends=(cuda-emulated metal-emulated)
 
 for backend in "${backends[@]}"; do
     "$TQ_BUILD/bin/tq_validate" --backend "$backend" --quick

@@ -1,5 +1,9 @@
 """Inputs that the stateless suites share."""
 
+import functools
+import hashlib
+import pickle
+
 import numpy as np
 from hypothesis import strategies as st
 
@@ -43,6 +47,25 @@ def awkward_rows(rng, dim):
     )
 
 
+def remembered(function):
+    """Every back end gets the same seeded inputs, and the oracle takes longer than any of them.
+    So it works each answer out once. Callers get copies, which they may change."""
+    answers = {}
+
+    @functools.wraps(function)
+    def recall(*arguments, **options):
+        question = pickle.dumps((arguments, options))
+        if len(question) > 2**20:  # few are this large, and they would fill the memory
+            return function(*arguments, **options)
+        key = hashlib.sha256(question).digest()
+        if key not in answers:
+            answers[key] = pickle.dumps(function(*arguments, **options))
+        return pickle.loads(answers[key])
+
+    return recall
+
+
+@remembered
 def stored(x, fmt, **options):
     """`x` as attention takes it in `fmt`, and what that decodes to. The oracle does both, so a
     fault in the library's codec cannot hide one in its attention."""

@@ -108,7 +108,7 @@ def check_with_levels(backend, gpu, monkeypatch):
             (book,) = FORMATS[fmt].codebooks
             levels = book._replace(centroids=book.levels.astype("f") * book.unit)
             monkeypatch.setitem(FORMATS, fmt, FORMATS[fmt]._replace(codebooks=[levels]))
-            sides.append(decoded(*pages))
+            sides.append(decoded.__wrapped__(*pages))
         held, ideal, *levelled = (oracle.attention(q, *kv, **options).output for kv in sides)
         oracle.assert_accurate(actual, held, ideal, HALF_FLOOR if gpu else FLOAT_FLOOR, *levelled)
 
@@ -160,8 +160,10 @@ def test_heads_that_are_mostly_padding(check, backend, narrowest_head, rng, fmt,
 @widths
 @pytest.mark.parametrize("sink", ["exact", "in a page"])
 def test_a_dominant_sink_beside_a_long_flat_tail(backend, gpu, emulated, rng, fmt, sink):
-    """The sink takes as much weight as all of 128K tokens, whose values share an offset."""
-    tokens = 1024 if emulated else 128 * 1024
+    """The sink takes as much weight as the whole tail, whose values share an offset. One width of
+    each kind of kernel gets 128K tokens."""
+    is_long = sink == "exact" and fmt in ("tq3", "tq4", "tq8")
+    tokens = 1024 if emulated else 128 * 1024 if is_long else 8 * 1024
     q, k, v = random_context(rng, 64, tokens + (sink == "exact"))
     q, v = np.float32(0.05) * q, v + 4
     q[..., 0], k[..., 0] = 8, 0

@@ -2,7 +2,7 @@
 library's sealing cannot hide one in its attention."""
 
 import numpy as np
-from stateless_inputs import FLOAT_FORMATS
+from stateless_inputs import FLOAT_FORMATS, remembered
 
 import oracle
 import turboquant_c as tq
@@ -27,6 +27,7 @@ def rotation_of(page):
     return {"rotation": page.rotation, "seed": page.seed}
 
 
+@remembered
 def oracle_page(k, v, keys="tq3", values="tq3", balance=None, **rotation):
     """What tq.seal_tiled should give. Fewer rows than a page's are followed by zeros."""
     tokens = k.shape[1]
@@ -48,6 +49,7 @@ def oracle_pages(k, v, *formats, **options):
     ]
 
 
+@remembered
 def decoded(*segments):
     """k and v as [kv_heads, tokens, dim], of tiled pages and pairs of floats."""
 
