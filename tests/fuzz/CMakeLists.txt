@@ -1,8 +1,11 @@
 # Built by Clang with TQ_SANITIZE=address,undefined,fuzzer-no-link. tests/fuzz/run does that.
-add_executable(fuzz_calls fuzz_calls.c cache_calls.c stateless_calls.c tiled_calls.c)
+set(calls fuzz_calls.c cache_calls.c paged_calls.c stateless_calls.c tiled_calls.c)
+add_executable(fuzz_calls ${calls})
+add_executable(fuzz_batch ${calls})
+target_compile_definitions(fuzz_batch PRIVATE ONLY_BATCHES)
 add_executable(fuzz_file fuzz_file.c ${PROJECT_SOURCE_DIR}/c/files/crc32.c)
 add_executable(fuzz_profile fuzz_profile.c ${PROJECT_SOURCE_DIR}/c/files/crc32.c)
-foreach(fuzzer fuzz_calls fuzz_file fuzz_profile)
+foreach(fuzzer fuzz_calls fuzz_batch fuzz_file fuzz_profile)
   target_sources(${fuzzer} PRIVATE input.c ../c/ledger.c)
   target_include_directories(${fuzzer} PRIVATE ../c)
   target_link_libraries(${fuzzer} PRIVATE tq_support turboquant_internal)

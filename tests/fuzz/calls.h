@@ -22,8 +22,10 @@ void call_attend(session *state);
 void call_merge(session *state);
 void call_cache(session *state);
 void call_tiling(session *state);
+void call_migration(session *state);
 void call_paged(session *state);
 
+tq_mask take_mask(input *in, int64_t heads, int64_t queries, int64_t tokens);
 tq_tiled_segment take_tiled_segment(input *in, const tq_attention_args *of, int64_t position);
 
 #endif

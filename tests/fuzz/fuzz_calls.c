@@ -4,9 +4,13 @@
 enum { MOST_CALLS = 12 };
 
 int LLVMFuzzerTestOneInput(const uint8_t *data, size_t size) {
-    static void (*const calls[])(session *) = {call_attend, call_cache, call_codec, call_cache,
-                                               call_dot,    call_cache, call_merge, call_attend,
-                                               call_tiling, call_paged};
+#ifdef ONLY_BATCHES
+    static void (*const calls[])(session *) = {call_paged, call_attend, call_paged};
+#else
+    static void (*const calls[])(session *) = {call_attend, call_cache, call_codec,    call_cache,
+                                               call_dot,    call_cache, call_merge,    call_attend,
+                                               call_tiling, call_paged, call_migration};
+#endif
     static const tq_context_options scalar = {
         .size = sizeof scalar, .backend = "scalar", .threads = 1};
     session state = {.in = {data, size}, .accounts = {.largest_grant = 32 << 20}};

@@ -1,5 +1,6 @@
-/* The reader of saved caches. Whatever it accepts has to save to the same bytes, and to be safe to
- * use. The mutator starts from real caches and repairs checksums, so no corpus is needed. */
+/* The reader of saved caches, and its migration of older ones. Whatever it accepts has to be safe
+ * to use, and to save to the same bytes once it is of today's version. The mutator starts from real
+ * caches and repairs checksums. */
 #include <string.h>
 
 #include "files/crc32.h"
@@ -8,11 +9,11 @@
 #include "support/numbers.h"
 
 /* From docs/cache-file.md. */
+enum { VERSION_AT = 8, VERSION = 3, FILE_SIZE_AT = 80, CHECKSUM_BYTES = 4 };
 enum {
-    FILE_SIZE_AT = 80,
-    HEADER_BYTES = 100,
-    CHECKSUM_BYTES = 4,
-    BODY_AT = HEADER_BYTES + CHECKSUM_BYTES
+    HEADER_BYTES = 132,
+    FIRST_HEADER_BYTES = 100,
+    LEAST_BYTES = HEADER_BYTES + 2 * CHECKSUM_BYTES
 };
 
 size_t LLVMFuzzerMutate(uint8_t *data, size_t size, size_t capacity);
@@ -48,6 +49,23 @@ static void use(input *in, tq_cache *cache) {
     tq_cache_destroy(fork);
 }
 
+static void require_same_save(input *in, tq_cache *cache, const void *file, int64_t bytes) {
+    void *again = host_memory(&in->memory, bytes);
+    REQUIRE(tq_cache_saved_bytes(cache) == bytes);
+    REQUIRE(tq_cache_save(cache, again, bytes, NULL, NULL) == TQ_OK);
+    REQUIRE(memcmp(again, file, (size_t)bytes) == 0);
+}
+
+static void require_whole_migration(input *in, tq_context *context, tq_cache *migrated) {
+    const int64_t bytes = tq_cache_saved_bytes(migrated);
+    void *file = host_memory(&in->memory, bytes);
+    REQUIRE(tq_cache_save(migrated, file, bytes, NULL, NULL) == TQ_OK);
+    tq_cache *loaded = NULL;
+    REQUIRE(tq_cache_load(context, file, bytes, &loaded, NULL) == TQ_OK);
+    require_same_save(in, loaded, file, bytes);
+    tq_cache_destroy(loaded);
+}
+
 int LLVMFuzzerTestOneInput(const uint8_t *data, size_t size) {
     input defaults = {0};
     ledger accounts = {.largest_grant = 32 << 20};
@@ -58,10 +76,11 @@ int LLVMFuzzerTestOneInput(const uint8_t *data, size_t size) {
     require_explained(status, &error);
     REQUIRE(status == TQ_OK || status == TQ_ERROR_FILE || status == TQ_ERROR_MEMORY);
     if (status == TQ_OK) {
-        void *again = host_memory(&defaults.memory, (int64_t)size);
-        REQUIRE(tq_cache_saved_bytes(cache) == (int64_t)size);
-        REQUIRE(tq_cache_save(cache, again, (int64_t)size, NULL, NULL) == TQ_OK);
-        REQUIRE(memcmp(again, data, size) == 0);
+        if (data[VERSION_AT] == VERSION) {
+            require_same_save(&defaults, cache, data, (int64_t)size);
+        } else {
+            require_whole_migration(&defaults, context, cache);
+        }
         use(&defaults, cache);
     }
     tq_cache_destroy(cache);
@@ -132,15 +151,16 @@ static void append_checksum(uint8_t *start, size_t bytes) {
 size_t LLVMFuzzerCustomMutator(uint8_t *data, size_t size, size_t capacity, unsigned seed) {
     uint64_t random = seed;
     if (below(&random, 32) == 0) return write_real_cache(data, capacity, &random);
-    if (size < BODY_AT + CHECKSUM_BYTES || below(&random, 4) == 0) {
+    if (size < LEAST_BYTES || below(&random, 4) == 0) {
         size = LLVMFuzzerMutate(data, size, capacity);
     } else { /* four bytes in place: half the time, a field of the header */
         const int64_t words = (below(&random, 2) ? HEADER_BYTES : (int64_t)size) / 4;
         LLVMFuzzerMutate(data + 4 * below(&random, words), 4, 4);
     }
-    if (size < BODY_AT + CHECKSUM_BYTES || below(&random, 32) == 0) return size;
+    if (size < LEAST_BYTES || below(&random, 32) == 0) return size;
     memcpy(data + FILE_SIZE_AT, &(uint64_t){size}, sizeof(uint64_t));
-    append_checksum(data, HEADER_BYTES);
-    append_checksum(data + BODY_AT, size - BODY_AT - CHECKSUM_BYTES);
+    const size_t header = data[VERSION_AT] < 2 ? FIRST_HEADER_BYTES : HEADER_BYTES;
+    append_checksum(data, header);
+    append_checksum(data + header + CHECKSUM_BYTES, size - header - 2 * CHECKSUM_BYTES);
     return size;
 }

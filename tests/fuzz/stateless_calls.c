@@ -139,10 +139,9 @@ static tq_segment take_segment(session *state, const tq_attention_args *of, int6
 }
 
 /* A mask is rows too, but a stride of 0 shares them. */
-static tq_mask take_mask(input *in, const tq_attention_args *of, int64_t tokens) {
+tq_mask take_mask(input *in, int64_t heads, int64_t queries, int64_t tokens) {
     const tq_mask_type type = (tq_mask_type)take_number(in, (int64_t)take_bytes(in, 1) % 5);
-    const shape size = {of->query_heads, of->query_count,
-                        type == TQ_MASK_BOOL ? (tokens + 1) / 2 : tokens};
+    const shape size = {heads, queries, type == TQ_MASK_BOOL ? (tokens + 1) / 2 : tokens};
     const tq_rows rows = take_rows(in, type == TQ_MASK_F32 ? TQ_FORMAT_F32 : TQ_FORMAT_F16, size);
     const bool shifted = !rows.row_stride != !rows.head_stride; /* its lowest row would move */
     return (tq_mask){rows.data, shifted ? 0 : rows.bytes, type, rows.row_stride, rows.head_stride};
@@ -155,7 +154,7 @@ static void take_options(input *in, tq_attention_args *args, int64_t tokens) {
     args->query_position = take_number(in, tokens - (uint8_t)args->query_count);
     if (chosen & 1) args->softcap = take_float(in, 2.0f);
     if (chosen & 2) args->sliding_window = take_count(in, 200);
-    if (chosen & 4) args->mask = take_mask(in, args, tokens);
+    if (chosen & 4) args->mask = take_mask(in, args->query_heads, args->query_count, tokens);
     if (chosen & 8) args->alibi_slopes = take_buffer(in, args->query_heads, head_bytes);
     if (chosen & 16) args->mask_scales = take_buffer(in, args->query_heads, head_bytes);
     if (chosen & 32) args->sink_logits = take_buffer(in, args->query_heads, head_bytes);

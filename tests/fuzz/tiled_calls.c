@@ -1,10 +1,10 @@
-/* Tiled pages, by themselves and in an engine's pools. Their bytes and the pools' tables are the
- * fuzzer's; only a page's size is the caller's promise. */
+/* Pages by themselves. Their bytes are the fuzzer's; only a page's size is the caller's promise. */
 #include <string.h>
 
 #include "calls.h"
+#include "legacy/row_pages.h"
 
-enum { MOST_HEADS = 2, MOST_PAGES = 2, MOST_REQUESTS = 3, MOST_ENTRIES = 5, MOST_BLOCKS = 6 };
+enum { MOST_HEADS = 2, MOST_PAGES = 2 };
 
 /* Gives a page that the library has to refuse, or hide, if there is no memory for it. */
 static tq_page take_page(input *in, int64_t key_dim, int64_t value_dim) {
@@ -75,70 +75,19 @@ void call_tiling(session *state) {
     require_explained(tq_decode_tiled(state->context, &decode, NULL, &error), &error);
 }
 
-static int32_t *take_numbers(input *in, int64_t count, int64_t below) {
-    int32_t *numbers = host_memory(&in->memory, count * (int64_t)sizeof *numbers);
-    for (int64_t i = 0; i < count; i++) {
-        numbers[i] = (int32_t)take_number(in, (int64_t)take_bytes(in, 2) % below);
-    }
-    return numbers;
-}
-
-static tq_paged_pool take_pool(input *in, const tq_paged_args *of, int64_t block_bytes) {
-    const int64_t blocks = 1 + (int64_t)take_bytes(in, 1) % MOST_BLOCKS;
-    return (tq_paged_pool){.data = take_buffer(in, blocks, block_bytes),
-                           .blocks = blocks,
-                           .table = take_numbers(in, of->requests * of->table_width, blocks)};
-}
-
-static tq_paged_args take_batch(input *in, const tq_cache_options *options,
-                                const tq_paged_sizes *sizes) {
-    tq_paged_args args = {.size = sizeof args};
-    args.requests = 1 + (int64_t)take_bytes(in, 1) % MOST_REQUESTS;
-    args.table_width = MOST_ENTRIES - (int64_t)take_bytes(in, 1) % MOST_ENTRIES;
-    args.query_heads = options->kv_heads * (1 + take_bool(in));
-    int32_t *starts = take_numbers(in, args.requests + 1, 1);
-    int32_t *lengths = take_numbers(in, args.requests, 3 * TQ_PAGE_TOKENS);
-    for (int64_t r = 0; r < args.requests; r++) {
-        const int32_t count = 1 + (int32_t)take_bytes(in, 1) % 140;
-        args.tokens += count;
-        if (starts[r + 1] == 0) starts[r + 1] = (int32_t)args.tokens;
-        if (lengths[r] >= 0 && lengths[r] < count && !rarely(in)) lengths[r] = count;
-    }
-    args.starts = starts;
-    args.lengths = lengths;
-    args.pages = take_pool(in, &args, sizes->page_block_bytes);
-    args.window = take_pool(in, &args, sizes->window_block_bytes);
-    args.keys = take_float_rows(in, (shape){options->kv_heads, args.tokens, options->key_dim});
-    args.values = take_float_rows(in, (shape){options->kv_heads, args.tokens, options->key_dim});
-    args.queries = take_float_rows(in, (shape){args.query_heads, args.tokens, options->key_dim});
-    args.output =
-        writable(take_float_rows(in, (shape){args.query_heads, args.tokens, options->key_dim}));
-    return args;
-}
-
-void call_paged(session *state) {
+void call_migration(session *state) {
     input *in = &state->in;
-    tq_cache_options options;
-    tq_cache_default_options(&options, sizeof options);
-    options.kv_heads = 1 + take_bool(in);
-    options.key_dim = 1 + (int64_t)take_bytes(in, 1) % 70;
-    options.window_format = take_format(in, TQ_FORMAT_F32, TQ_FORMAT_BF16);
-    options.hot_window = take_number(in, TQ_PAGE_TOKENS * take_bool(in));
-    options.min_tokens = 0;
-    options.sink_tokens = take_number(in, (int64_t)take_bytes(in, 1) % 6);
-    options.sliding_window = take_bool(in) ? take_number(in, (int64_t)take_bytes(in, 1)) : 0;
-    options.profile = take_profile(in, &options);
-
+    const int64_t key_dim = take_dim(in), value_dim = take_dim(in);
+    tq_page page = take_page(in, 1, 1);
+    page.holds_balance = take_bool(in);
+    const int64_t bytes = tq_page_bytes(&page, key_dim, value_dim);
+    page.data = take_buffer(in, bytes ? bytes : 16, 1);
+    const int64_t stored = bytes && value_dim ? tq_row_page_bytes(&page, key_dim, value_dim) : 16;
+    uint16_t *row_page = take_buffer(in, stored, 1);
+    for (int64_t i = 0; row_page && !rarely(in) && i < stored / 2 && i < key_dim + 8; i++) {
+        row_page[stored / 2 - 1 - i] = (uint16_t)(0x3f80 + take_bytes(in, 1)); /* a balance */
+    }
     tq_error error;
-    tq_paged_sizes sizes = {.size = sizeof sizes};
-    tq_paged_layer *layer = NULL;
-    tq_status status = tq_paged_get_sizes(&options, &sizes, &error);
-    if (status == TQ_OK) status = tq_paged_layer_create(state->context, &options, &layer, &error);
-    require_explained(status, &error);
-    if (status != TQ_OK) return;
-    const tq_paged_args args = take_batch(in, &options, &sizes);
-    require_explained(tq_paged_append(layer, &args, NULL, &error), &error);
-    require_explained(tq_paged_seal(layer, &args, NULL, &error), &error);
-    require_explained(tq_paged_attend(layer, &args, NULL, &error), &error);
-    tq_paged_layer_destroy(layer);
+    require_explained(tq_migrate_row_page(row_page, stored, key_dim, value_dim, &page, &error),
+                      &error);
 }
