@@ -116,6 +116,9 @@ def seal_page(
     query_sums=None,
     observed=0,
     scale=None,
+    rope=None,
+    rope_dim=None,
+    rope_start=0,
     **rotation,
 ):
     """k and v are [PAGE_TOKENS, dim], and query_sums is [dim]."""
@@ -124,6 +127,7 @@ def seal_page(
     require_sealable(k, v)
     sums = query_sums if observed else np.zeros(k.shape[1], f32)
     limit = np.inf if max_logit_error is None else max_logit_error
-    keys, balance, error = choose_keys(keys, limit, None, *energies(k, sums, observed, scale))
+    measured = energies(k, sums, observed, scale, (rope, rope_start, rope_dim))
+    keys, balance, error = choose_keys(keys, limit, None, *measured)
     page = seal_tiled(k, v, keys or k.dtype.name, values, balance, **rotation)
     return page._replace(logit_error=error)

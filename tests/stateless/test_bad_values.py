@@ -1,5 +1,7 @@
 """A bad value in a row that is read is an error that names the row."""
 
+from dataclasses import replace
+
 import numpy as np
 import pytest
 from stateless_inputs import BLOCK_FORMATS, FLOAT_FORMATS, gaussian, qkv, stored
@@ -160,7 +162,8 @@ def test_an_entry_that_sealing_never_writes(backend, rng, monkeypatch, n, damage
     q, k, v = qkv(rng, (4, 2), n, tq.PAGE_TOKENS, 64)
     pages = [tq.seal_page(k, v, backend=backend) for _ in range(3)]
     mask = np.arange(3 * tq.PAGE_TOKENS) // tq.PAGE_TOKENS != 1
-    expected = tq.attention(q, segments=pages, mask=mask, backend=backend)
+    hole = replace(pages[1], heads=(pages[1].heads[0], tq.TiledHead(None, "tq3", "tq3")))
+    expected = tq.attention(q, segments=[pages[0], hole, pages[2]], mask=mask, backend=backend)
 
     def place_damaged_heads(call, heads):
         entries = place_heads(call, heads)

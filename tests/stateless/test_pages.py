@@ -5,7 +5,7 @@ from dataclasses import replace
 import numpy as np
 import pytest
 from stateless_inputs import BLOCK_FORMATS, FLOAT_FORMATS, gaussian, qkv, uneven
-from tiled_inputs import decoded
+from tiled_inputs import as_oracle_page, decoded
 
 import oracle
 import turboquant_c as tq
@@ -22,8 +22,9 @@ def check_seal(backend, k, v, keys="tq3", values="tq3", statistics=None, **optio
         expected = oracle.seal_page(k[h], v[h], keys, values, **options)
         assert (head.key_format, head.value_format) == expected[1:3]
         assert head.logit_error == expected.logit_error
-        np.testing.assert_array_equal(head.balance, expected.balance)
-        oracle.assert_same_bits(*(np.frombuffer(x.data, np.uint8) for x in (head, expected)))
+        actual = as_oracle_page(head, page.key_dim)
+        np.testing.assert_array_equal(actual.balance, expected.balance)
+        oracle.assert_same_bits(*(np.frombuffer(x.data, np.uint8) for x in (actual, expected)))
     return page
 
 
@@ -60,6 +61,13 @@ def test_sealing_with_statistics(backend, rng, dtype, dim, value_dim):
     k, v = (uneven(rng, 2, PAGE, d).astype(oracle.FLOATS[dtype]) for d in (dim, value_dim))
     statistics = tq.observe_queries(uneven(rng, 4, 10, dim), 2, backend=backend)
     check_seal(backend, k, v, statistics=statistics, seed=5)
+
+
+@pytest.mark.parametrize("rope", ["half", "interleaved"])
+def test_sealing_for_queries_that_will_turn(backend, rng, rope):
+    k, v = (uneven(rng, 1, PAGE, 64) for _ in "kv")
+    page = check_seal(backend, k, v, rope=rope, rope_dim=32, rope_start=8)
+    assert page != tq.seal_page(k, v, backend=backend)
 
 
 def test_sealing_under_the_dense_rotation(cpu_backend, rng):
@@ -177,7 +185,7 @@ def test_replacing_and_decoding_rows_of_blocks(backend, rng, dims):
     expected = oracle.seal_page(k[0], v[0], "tq3_qjl", "tq3_qjl", max_logit_error=None)
     expected = oracle.replace_tiled_rows(expected, 30, new_k[0], new_v[0])
     page = tq.replace_tiled_rows(page, 30, new_k, new_v, backend=backend)
-    assert page.heads[0].data == expected.data
+    assert as_oracle_page(page.heads[0], dims[0]).data == expected.data
     rows = tq.decode_tiled(page, 20, 50, backend=backend)
     for actual, wanted in zip(rows, oracle.decode_tiled(expected, *dims), strict=True):
         oracle.assert_same_bits(actual[0], wanted[20:70])

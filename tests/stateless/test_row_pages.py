@@ -3,6 +3,7 @@
 import numpy as np
 import pytest
 from stateless_inputs import BLOCK_FORMATS, gaussian, uneven
+from tiled_inputs import as_oracle_page
 
 import oracle
 import turboquant_c as tq
@@ -35,8 +36,9 @@ def test_a_row_page_keeps_its_codes(rng, keys, dims, conditioned, size):
     stored = row_page(rng, keys, values, dims, conditioned, size)
     page, expected = opened(stored, dims), oracle.migrate_row_page(stored, *dims)
     (head,) = page.heads
-    assert (head.data, head.conditioned, head.logit_error) == (expected.data, conditioned, 0.25)
-    np.testing.assert_array_equal(head.balance, expected.balance)
+    actual = as_oracle_page(head, dims[0])
+    assert (actual.data, head.conditioned, head.logit_error) == (expected.data, conditioned, 0.25)
+    np.testing.assert_array_equal(actual.balance, expected.balance)
 
     # Only the scales were rounded, by at most 2^-8 of each.
     for now, before in zip(

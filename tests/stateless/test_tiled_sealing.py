@@ -38,7 +38,9 @@ def check_seal(backend, k, v, *formats, **options):
 
 def oracle_replaced(page, first, k, v):
     heads = [
-        oracle.replace_tiled_rows(as_oracle_page(head), first, k[h], v[h], **rotation_of(page)).data
+        oracle.replace_tiled_rows(
+            as_oracle_page(head, page.key_dim), first, k[h], v[h], **rotation_of(page)
+        ).data
         for h, head in enumerate(page.heads)
     ]
     return replace(page, heads=[replace(h, data=d) for h, d in zip(page.heads, heads, strict=True)])

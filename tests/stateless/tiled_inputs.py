@@ -18,9 +18,16 @@ def random_balance(rng, kv_heads, dim):
     return (1 + rng.integers(0, 128, (kv_heads, dim)) / 128).astype(np.float32)
 
 
-def as_oracle_page(head):
-    balance = None if head.balance is None else np.float32(head.balance)
-    return oracle.Page(head.data, head.key_format, head.value_format, balance)
+def as_oracle_page(head, key_dim):
+    if isinstance(head, tq.TiledHead):
+        data, balance = head.data, None if head.balance is None else np.float32(head.balance)
+    elif head.conditioned and head.key_format not in FLOAT_FORMATS:
+        end = -1 - (2 * key_dim + 15) // 16 * 16
+        data, factors = head.data[:end], head.data[end:][: 2 * key_dim]
+        balance = np.frombuffer(factors, oracle.FLOATS["bfloat16"]).astype(np.float32)
+    else:
+        data, balance = head.data[:-1], None
+    return oracle.Page(data, head.key_format, head.value_format, balance)
 
 
 def rotation_of(page):
@@ -58,7 +65,7 @@ def decoded(*segments):
             return [x.astype(np.float32) for x in page]
         dims = page.key_dim, page.value_dim
         heads = [
-            oracle.decode_tiled(as_oracle_page(head), *dims, **rotation_of(page))
+            oracle.decode_tiled(as_oracle_page(head, page.key_dim), *dims, **rotation_of(page))
             for head in page.heads
         ]
         return [np.stack(side)[:, : page.tokens] for side in zip(*heads, strict=True)]

@@ -1,6 +1,6 @@
 """Sealing a page with no profile and no cache: the guard chooses its balance and its width."""
 
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 
 import numpy as np
 from numpy.typing import NDArray
@@ -12,6 +12,7 @@ from .._native.arguments import choice, flag, integer, optional_factor, optional
 from .._native.context import get_rotation
 from .._native.formats import DEFAULT_SEED, FORMATS
 from .._native.library import PAGE_TOKENS, checked, ffi, lib, struct
+from .._profiles.rope import native_rope
 from .pages import Page, read_head
 
 
@@ -78,6 +79,9 @@ def seal_page(
     condition_keys: bool = True,
     max_logit_error: float | None = 0.4,
     scale: float | None = None,
+    rope: str | None = None,
+    rope_dim: int | None = None,
+    rope_start: int = 0,
     rotation: str = "hadamard",
     seed: int = DEFAULT_SEED,
     backend: str | None = None,
@@ -107,6 +111,7 @@ def seal_page(
         condition_keys=flag(condition_keys, "condition_keys"),
         max_logit_error=optional_limit(max_logit_error, "max_logit_error"),
         scale=optional_factor(scale, "scale"),
+        rope=native_rope(rope, rope_dim, rope_start),
     )
     if statistics is not None:
         sums = _sums(statistics, (kv_heads, key_dim))
@@ -121,7 +126,7 @@ def seal_page(
 
     entries = ffi.from_buffer("tq_page[]", table.array)
     heads = (
-        replace(read_head(entry, slot, key_dim, args.value_dim), conditioned=args.condition_keys)
+        read_head(entry, slot, key_dim, args.value_dim, args.condition_keys)
         for entry, slot in zip(entries, slots.array, strict=True)
     )
     return Page(tuple(heads), key_dim, args.value_dim, rotation, seed)

@@ -11,12 +11,12 @@ from .._arrays.inputs import view_of
 from .._arrays.placement import Call
 from .._arrays.views import Array, View
 from .._native.arguments import choice, integer
-from .._native.formats import DEFAULT_SEED, FORMAT_NAMES, FORMATS, rotation_key
-from .._native.library import FORMAT_VERSION, PAGE_TOKENS, checked, ffi, lib
+from .._native.formats import BLOCK_FORMATS, DEFAULT_SEED, FORMAT_NAMES, FORMATS, rotation_key
+from .._native.library import PAGE_TOKENS, checked, ffi, lib
 
 Balance = tuple[float, ...] | None
 _ALIGNMENT = 16
-_LAST_WITH_ROW_PAGES = 2  # of the format's versions
+_MARK = b"\3"  # the first version of the format without row pages, whose sizes were all even
 
 
 def tiled_page_bytes(keys: str, values: str, key_dim: int, value_dim: int | None = None) -> int:
@@ -49,9 +49,9 @@ class TiledHead:
 
 @dataclass(frozen=True)
 class PageHead:
-    """The same, with what the guard chose. To store one, keep every field.
+    """One KV head as the guard sealed it. `data` is its page, its own balance, and a mark.
 
-    One made from the first five alone is a row page of release 0.1, which a `Page` migrates.
+    Without the mark it is a row page of release 0.1, which a `Page` migrates.
     """
 
     data: bytes = field(repr=False)
@@ -59,10 +59,10 @@ class PageHead:
     value_format: str
     conditioned: bool = False  # centred, and its keys balanced unless they are exact
     logit_error: float = 0.0  # as sealing predicted it
-    balance: Balance = field(default=None, repr=False)
-    format_version: int = _LAST_WITH_ROW_PAGES
 
-    __post_init__ = TiledHead.__post_init__
+    def __post_init__(self) -> None:
+        if not isinstance(self.data, bytes):
+            raise TypeError(f"data must be bytes, not {type(self.data).__name__}")
 
 
 Head = TiledHead | PageHead
@@ -102,14 +102,14 @@ class Page:
                 f"head {index} must be a TiledHead or PageHead, not {type(head).__name__}"
             )
         size = head_bytes(self, head)
-        if isinstance(head, PageHead) and head.format_version <= _LAST_WITH_ROW_PAGES:
+        if isinstance(head, PageHead) and len(head.data) % 2 == 0:
             head = _migrated(head, self.key_dim, self.value_dim)
         if head.data is not None and len(head.data) != size:
             raise ValueError(f"head {index} must hold {size} bytes, not {len(head.data)}")
-        if head.balance is not None and len(head.balance) != self.key_dim:
+        balance = _balance_of(head)
+        if balance is not None and len(balance) != self.key_dim:
             raise ValueError(
-                f"head {index} must have a balance of {self.key_dim} factors, "
-                f"not {len(head.balance)}"
+                f"head {index} must have a balance of {self.key_dim} factors, not {len(balance)}"
             )
         return head
 
@@ -117,27 +117,41 @@ class Page:
 TiledPage = Page
 
 
+def _balance_of(head: Head) -> Balance:
+    """One that the head does not hold itself."""
+    return head.balance if isinstance(head, TiledHead) else None
+
+
+def _entry_of(head: Head) -> dict[str, int]:
+    is_balanced = isinstance(head, PageHead) and head.conditioned
+    return {
+        "key_format": choice(head.key_format, "keys", FORMATS),
+        "value_format": choice(head.value_format, "values", FORMATS),
+        "holds_balance": is_balanced and head.key_format in BLOCK_FORMATS,
+    }
+
+
 def head_bytes(page: Page, head: Head) -> int:
-    return tiled_page_bytes(head.key_format, head.value_format, page.key_dim, page.value_dim)
+    size = tiled_page_bytes(head.key_format, head.value_format, page.key_dim, page.value_dim)
+    if isinstance(head, TiledHead):
+        return size
+    entry = ffi.new("tq_page *", _entry_of(head))
+    return int(lib.tq_page_bytes(entry, page.key_dim, page.value_dim)) + len(_MARK)
 
 
-def read_head(entry: Any, memory: Any, key_dim: int, value_dim: int) -> PageHead:
+def read_head(entry: Any, memory: Any, key_dim: int, value_dim: int, conditioned: bool) -> PageHead:
     """The head that a tq_page describes, from a numpy copy of its bytes."""
+    data = memory[: lib.tq_page_bytes(ffi.addressof(entry), key_dim, value_dim)].tobytes()
     formats = FORMAT_NAMES[entry.key_format], FORMAT_NAMES[entry.value_format]
-    size = tiled_page_bytes(*formats, key_dim, value_dim)
-    factors = (memory[size:].view(np.uint16)[:key_dim].astype(np.uint32) << 16).view(np.float32)
-    balance = tuple(factors.tolist()) if entry.holds_balance else None
-    data = memory[:size].tobytes()
-    return PageHead(data, *formats, bool(balance), entry.logit_error, balance, FORMAT_VERSION)
+    return PageHead(data + _MARK, *formats, conditioned, entry.logit_error)
 
 
 def _migrated(head: PageHead, key_dim: int, value_dim: int) -> PageHead:
-    entry = ffi.new("tq_page *", {"holds_balance": bool(head.conditioned)})
-    entry.key_format, entry.value_format = FORMATS[head.key_format], FORMATS[head.value_format]
+    entry = ffi.new("tq_page *", _entry_of(head))
     memory = view_of(np.empty(lib.tq_page_bytes(entry, key_dim, value_dim), np.uint8), "a page")
     entry.data = memory.pointer()
     checked(lib.tq_migrate_row_page, head.data, len(head.data), key_dim, value_dim, entry)
-    return replace(read_head(entry, memory.array, key_dim, value_dim), logit_error=head.logit_error)
+    return replace(head, data=memory.array.tobytes() + _MARK)
 
 
 def _aligned(data: bytes) -> View:
@@ -153,13 +167,12 @@ def bfloat16(balance: Balance) -> Array:
 def list_heads(call: Call, heads: Sequence[Head], memory: Sequence[View | None]) -> Any:
     """An array of tq_page. Equal balances get one pointer, so queries are prepared once."""
     balances: dict[Balance, Any] = {None: ffi.NULL}
-    entries = ffi.new("tq_page[]", len(heads))
+    entries = ffi.new("tq_page[]", [_entry_of(head) for head in heads])
     for entry, head, data in zip(entries, heads, memory, strict=True):
-        if (balance := balances.get(head.balance)) is None:
-            factors = view_of(bfloat16(head.balance), "balance")
-            balance = balances[head.balance] = call.place(factors, "balance").pointer("uint16_t")
-        entry.data, entry.balance = data.pointer() if data else ffi.NULL, balance
-        entry.key_format, entry.value_format = FORMATS[head.key_format], FORMATS[head.value_format]
+        if (balance := _balance_of(head)) not in balances:
+            factors = view_of(bfloat16(balance), "balance")
+            balances[balance] = call.place(factors, "balance").pointer("uint16_t")
+        entry.data, entry.balance = data.pointer() if data else ffi.NULL, balances[balance]
     return entries
 
 

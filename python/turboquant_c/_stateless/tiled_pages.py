@@ -73,8 +73,8 @@ def _profiled_heads(profile: LayerProfile, k: View, v: View) -> list[TiledHead]:
     ]
 
 
-def _check_balances(page: Page) -> None:
-    for index, head in enumerate(page.heads):
+def _check_balances(heads: list[TiledHead]) -> None:
+    for index, head in enumerate(heads):
         factors = bfloat16(head.balance or ()).astype(np.float32)
         if not (np.isfinite(factors) & (factors > 0)).all():
             raise ValueError(f"the balance of head {index} must be positive and finite")
@@ -112,7 +112,7 @@ def seal_tiled(
     else:
         raise TypeError("seal_tiled takes either a balance or a profile")
     page = Page(tuple(heads), key_rows.shape[2], value_rows.shape[2], rotation, seed)
-    _check_balances(page)
+    _check_balances(heads)
     call = begin(backend, threads, key_rows, value_rows)
     return _write(lib.tq_seal_tiled, call, page, 0, keys=key_rows, values=value_rows)
 
