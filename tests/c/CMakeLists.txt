@@ -18,6 +18,14 @@ if(UNIX)
   add_test(NAME tq_test COMMAND tq_test)
 endif()
 
+# Elsewhere malloc takes the place of slabs.
+if(CMAKE_SYSTEM_NAME STREQUAL Linux AND NOT TQ_SANITIZE)
+  add_executable(slabs_test slabs_test.c)
+  target_link_libraries(slabs_test PRIVATE tq_support turboquant_static turboquant_internal)
+  tq_set_options(slabs_test)
+  add_test(NAME slabs_test COMMAND slabs_test)
+endif()
+
 if(TQ_SANITIZE MATCHES "fuzzer-no-link")
   add_subdirectory(../fuzz fuzz)
 endif()
