@@ -112,7 +112,7 @@ tq_status enqueue_attention(const Queue &queue, const BatchPlan &plan, const tq_
 }
 
 tq_status enqueue_combine(const Queue &queue, const tq_batch &batch, const Partials &partials) {
-    const BatchArgs args = {batch, partials};
+    const BatchArgs args = {batch, partials, false};
     const int64_t count = count_partials(batch);
     if (partials.splits > kMostSplitsInTurn) {
         return queue.launch(combine_kernel<true>, count * kUnitsInBlock, kCombineThreads,
