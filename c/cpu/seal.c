@@ -42,29 +42,29 @@ static float length_of(const tq_side_job *job, const tq_plane *plane, int row) {
 }
 
 /* Gives their total. Keys all count alike. */
-static float find_shares(const tq_side_job *job, const tq_plane *plane, float shares[TQ_PAGE]) {
+static float find_weights(const tq_side_job *job, const tq_plane *plane, float weights[TQ_PAGE]) {
     float shortest = INFINITY;
     for (int t = 0; t < TQ_PAGE; t++) {
-        shares[t] = job->kind == TQ_VALUES ? length_of(job, plane, t) : 0.0f;
-        if (shares[t] < shortest) shortest = shares[t];
+        weights[t] = job->kind == TQ_VALUES ? length_of(job, plane, t) : 0.0f;
+        if (weights[t] < shortest) shortest = weights[t];
     }
     float total = 0.0f;
-    for (int t = 0; t < TQ_PAGE; t++) total += shares[t] = tq_share_of_mean(shares[t], shortest);
+    for (int t = 0; t < TQ_PAGE; t++) total += weights[t] = tq_weight_in_mean(weights[t], shortest);
     return total;
 }
 
 static void store_means(const tq_side_job *job, const tq_plane *plane, uint8_t *to) {
     const int size = plane->size;
-    float shares[TQ_PAGE];
-    const float total = find_shares(job, plane, shares);
+    float weights[TQ_PAGE];
+    const float total = find_weights(job, plane, weights);
     _Alignas(64) tq_block_row sums[TQ_PAGE / 2];
     for (int t = 0; t < TQ_PAGE / 2; t++) {
         _Alignas(64) tq_block_row later;
         load_row(job, plane, t, sums[t]);
         load_row(job, plane, t + TQ_PAGE / 2, later);
         for (int c = 0; c < size; c++) {
-            sums[t][c] = tq_flush(tq_term_of_mean(sums[t][c], shares[t]) +
-                                  tq_term_of_mean(later[c], shares[t + TQ_PAGE / 2]));
+            sums[t][c] = tq_flush(tq_term_of_mean(sums[t][c], weights[t]) +
+                                  tq_term_of_mean(later[c], weights[t + TQ_PAGE / 2]));
         }
     }
     for (int half = TQ_PAGE / 4; half > 0; half /= 2) {

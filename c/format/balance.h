@@ -20,15 +20,15 @@ TQ_SHARED float tq_centre(float key, float mean) { return tq_flush(tq_flush(key)
 /* What a row of values counts for in its page's mean. A `length` is a row's sum of magnitudes.
  * Models park their attention on tokens whose values are near zero, and those would err the most
  * about a plain mean. Shares are multiples of 2^-16, so their total is exact in any order. */
-TQ_SHARED float tq_share_of_mean(float length, float shortest) {
+TQ_SHARED float tq_weight_in_mean(float length, float shortest) {
     const float ratio = length > shortest ? tq_divide(shortest, length) : 1.0f;
     const float bounded = ratio > 1.0f / 16 ? ratio : 1.0f / 16;
     const float square = bounded * bounded;
     return (square * square + 128.0f) - 128.0f;
 }
 
-TQ_SHARED float tq_term_of_mean(float value, float share) {
-    return tq_flush(tq_flush(value) * share);
+TQ_SHARED float tq_term_of_mean(float value, float weight) {
+    return tq_flush(tq_flush(value) * weight);
 }
 
 /* From a key to what its page quantizes, and back. */

@@ -23,11 +23,11 @@ TQ_DEVICE void transfer_row(const tq_gpu_transfer &transfer, int64_t index, uint
     const int dim = transfer.dim;
     uint32_t largest = 0;
     for (int first = 0; first < dim; first += TQ_BLOCK) {
-        const auto share = load_share<OctetShare<TQ_BLOCK>>(row_at(transfer.from, head, row),
+        const auto slice = load_slice<OctetSlice<TQ_BLOCK>>(row_at(transfer.from, head, row),
                                                             transfer.from.format, first, dim);
-        largest = tq_max(largest, largest_magnitude(share));
+        largest = tq_max(largest, largest_magnitude(slice));
         if (index <= last)
-            store_share(row_at(transfer.to, head, row), transfer.to.format, first, dim, share);
+            store_slice(row_at(transfer.to, head, row), transfer.to.format, first, dim, slice);
     }
     if (largest >= transfer.limit) {
         report(fault, largest >= TQ_INFINITY_BITS ? transfer.fault : transfer.too_big, head, row);

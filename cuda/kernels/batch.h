@@ -22,12 +22,12 @@ TQ_DEVICE uint32_t store_row(const tq_kernel_rows &from, int head, int row, cons
     uint32_t largest = 0;
     TQ_NO_UNROLL
     for (int first = 0; first < dim; first += TQ_BLOCK) {
-        OctetShare<TQ_BLOCK> share = {};
+        OctetSlice<TQ_BLOCK> slice = {};
         if (exists) {
-            share = load_share<decltype(share)>(row_at(from, head, row), from.format, first, dim);
-            store_share(writable_row(to, token), to.format, first, dim, share);
+            slice = load_slice<decltype(slice)>(row_at(from, head, row), from.format, first, dim);
+            store_slice(writable_row(to, token), to.format, first, dim, slice);
         }
-        largest = tq_max(largest, largest_magnitude(share));
+        largest = tq_max(largest, largest_magnitude(slice));
     }
     return largest;
 }

@@ -52,7 +52,7 @@ TQ_DEVICE void quantize_as(const CodecArgs &args, const RowRange &range, int for
         const int quarter = range.first_value + lane_in_foursome() * (kSize / kFoursome);
         const auto [row, exists] =
             take_turn(args, range, base, tq_min(quarter, args.dim - 1) * value_bytes);
-        const auto block = load_share<FoursomeShare<kSize>>(
+        const auto block = load_slice<FoursomeSlice<kSize>>(
             row_at(args.input, 0, row), args.input.format, range.first_value, args.dim);
         const uint32_t largest = largest_magnitude(block);
         if (largest >= TQ_INFINITY_BITS) report(args.fault, TQ_FAULT_INPUT, TQ_FAULT_NO_HEAD, row);
@@ -79,7 +79,7 @@ TQ_KERNEL(kCodecThreads, kCodecResidents) quantize_kernel(TQ_KERNEL_ARGUMENT Cod
 }
 
 template <int kSize>
-TQ_DEVICE FoursomeShare<kSize> decode_plane(const CodecArgs &args, const uint8_t *block,
+TQ_DEVICE FoursomeSlice<kSize> decode_plane(const CodecArgs &args, const uint8_t *block,
                                             int64_t row, int plane, const Codebook &codebook) {
     const float scale = tq_scale_in_header(*as<uint32_t>(block), args.input.format, plane);
     const Codes<kSize> codes =
@@ -96,7 +96,7 @@ template <int kSize> TQ_DEVICE void dequantize_rows(const CodecArgs &args, const
         const auto [row, exists] = take_turn(args, range, base, offset);
         const uint8_t *block = row_at(args.input, 0, row) + offset;
 
-        FoursomeShare<kSize> values = decode_plane<kSize>(args, block, row, 0, codebook);
+        FoursomeSlice<kSize> values = decode_plane<kSize>(args, block, row, 0, codebook);
         if (format == TQ_TQ3_QJL) {
             const auto residual = decode_plane<kSize>(
                 args, block, row, 1, make_codebook(tq_plane_bits(TQ_TQ3_QJL, 1), kSize));
@@ -107,7 +107,7 @@ template <int kSize> TQ_DEVICE void dequantize_rows(const CodecArgs &args, const
             limit_range(values);
         }
         if (exists) {
-            store_share(row_at(args.output, 0, row), args.output.format, range.first_value,
+            store_slice(row_at(args.output, 0, row), args.output.format, range.first_value,
                         args.dim, values);
         }
     }

@@ -48,9 +48,9 @@ TQ_DEVICE Codebook make_codebook(int bits, int size) {
     return codebook;
 }
 
-// The codes of a Share, as quads: four to a word, `bits` apart.
+// The codes of a Slice, as quads: four to a word, `bits` apart.
 template <int kSize> struct Codes {
-    static constexpr int kQuads = FoursomeShare<kSize>::kCount / 4;
+    static constexpr int kQuads = FoursomeSlice<kSize>::kCount / 4;
     uint32_t quads[kQuads];
 
     // That of entry i, with later codes above it.
@@ -58,8 +58,8 @@ template <int kSize> struct Codes {
 };
 
 template <int kSize>
-TQ_DEVICE FoursomeShare<kSize> look_up(const Codebook &codebook, const Codes<kSize> &codes) {
-    FoursomeShare<kSize> centroids;
+TQ_DEVICE FoursomeSlice<kSize> look_up(const Codebook &codebook, const Codes<kSize> &codes) {
+    FoursomeSlice<kSize> centroids;
     TQ_UNROLL
     for (int i = 0; i < centroids.kCount; i++) {
         centroids[i] = shuffle(codebook.entry, static_cast<int>(codes.at(i, codebook.bits)));
@@ -68,8 +68,8 @@ TQ_DEVICE FoursomeShare<kSize> look_up(const Codebook &codebook, const Codes<kSi
 }
 
 template <int kSize>
-TQ_DEVICE FoursomeShare<kSize> even_levels(int bits, const Codes<kSize> &codes) {
-    FoursomeShare<kSize> levels;
+TQ_DEVICE FoursomeSlice<kSize> even_levels(int bits, const Codes<kSize> &codes) {
+    FoursomeSlice<kSize> levels;
     TQ_UNROLL
     for (int i = 0; i < levels.kCount; i++) {
         levels[i] = static_cast<float>(tq_even_level(bits, codes.at(i, bits)));

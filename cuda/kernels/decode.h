@@ -7,7 +7,7 @@
 namespace tq::gpu {
 
 // flush(clamp(x, float32)), as comparisons of floats, which take the magnitude for free.
-template <int kSize> TQ_DEVICE void limit_range(FoursomeShare<kSize> &values) {
+template <int kSize> TQ_DEVICE void limit_range(FoursomeSlice<kSize> &values) {
     TQ_UNROLL
     for (int i = 0; i < values.kCount; i++) {
         const bool tiny = fabsf(values[i]) <= tq_float_of(TQ_SMALLEST_NORMAL_BITS);
@@ -16,9 +16,9 @@ template <int kSize> TQ_DEVICE void limit_range(FoursomeShare<kSize> &values) {
 }
 
 template <int kSize>
-TQ_DEVICE FoursomeShare<kSize> decode(const Codes<kSize> &codes, const Codebook &codebook,
+TQ_DEVICE FoursomeSlice<kSize> decode(const Codes<kSize> &codes, const Codebook &codebook,
                                       float scale, const tq_kernel_signs &signs) {
-    FoursomeShare<kSize> values = tq_has_codebook(codebook.bits)
+    FoursomeSlice<kSize> values = tq_has_codebook(codebook.bits)
                                       ? look_up(codebook, codes)
                                       : even_levels(codebook.bits, codes);
     rotate_back(values, signs);

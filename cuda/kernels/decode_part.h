@@ -10,7 +10,7 @@ namespace tq::gpu {
 // These two clear `finite` if a scale is not.
 
 template <int kSize>
-TQ_DEVICE FoursomeShare<kSize> decode_tiles(const Part &part, const tq_kernel_rotation &rotation,
+TQ_DEVICE FoursomeSlice<kSize> decode_tiles(const Part &part, const tq_kernel_rotation &rotation,
                                             bool &finite) {
     read_tiles(part);
     sync_block();
@@ -25,17 +25,17 @@ TQ_DEVICE FoursomeShare<kSize> decode_tiles(const Part &part, const tq_kernel_ro
 }
 
 template <int kSize>
-TQ_DEVICE FoursomeShare<kSize> decode_blocks(const Part &part, const tq_kernel_rotation &rotation,
+TQ_DEVICE FoursomeSlice<kSize> decode_blocks(const Part &part, const tq_kernel_rotation &rotation,
                                              bool &finite) {
     constexpr int kFormat = TQ_TQ3_QJL;
     const uint8_t *block = part.row() + tq_block_offset(kFormat, part.first);
-    FoursomeShare<kSize> sum = {};
+    FoursomeSlice<kSize> sum = {};
     TQ_UNROLL
     for (int plane = 0; plane < TQ_MOST_PLANES; plane++) {
         const int bits = tq_plane_bits(kFormat, plane);
         const float scale = tq_scale_in_header(*as<uint32_t>(block), kFormat, plane);
         finite &= tq_is_finite(scale);
-        const FoursomeShare<kSize> own =
+        const FoursomeSlice<kSize> own =
             decode(load_codes<kSize>(block + tq_codes_offset(kFormat, plane, kSize), bits),
                    make_codebook(bits, kSize), scale, rotation.planes[plane]);
         TQ_UNROLL
@@ -46,10 +46,10 @@ TQ_DEVICE FoursomeShare<kSize> decode_blocks(const Part &part, const tq_kernel_r
 }
 
 template <int kSize>
-TQ_DEVICE FoursomeShare<kSize> decode_codes(const Part &part, float largest,
+TQ_DEVICE FoursomeSlice<kSize> decode_codes(const Part &part, float largest,
                                             const tq_kernel_rotation &rotation, bool &finite) {
     finite = !is_spoiled(as<uint8_t>(part.means()), part.balance, part.first, part.dim);
-    FoursomeShare<kSize> block = tq_lies_in_blocks(part.format)
+    FoursomeSlice<kSize> block = tq_lies_in_blocks(part.format)
                                      ? decode_blocks<kSize>(part, rotation, finite)
                                      : decode_tiles<kSize>(part, rotation, finite);
     TQ_UNROLL
@@ -66,18 +66,18 @@ TQ_DEVICE FoursomeShare<kSize> decode_codes(const Part &part, float largest,
 template <int kSize>
 TQ_DEVICE void decode_as(const Part &part, const TokenRow &row, uint32_t limit,
                          const tq_kernel_rotation &rotation, uint64_t *fault) {
-    FoursomeShare<kSize> block = {};
+    FoursomeSlice<kSize> block = {};
     bool finite = true;
     if (tq_is_quantized(part.format)) {
         block = decode_codes<kSize>(part, tq_float_of(limit - 1), rotation, finite);
     } else {
         if (row.exists) {
-            block = load_share<FoursomeShare<kSize>>(part.row(), part.format, part.first, part.dim);
+            block = load_slice<FoursomeSlice<kSize>>(part.row(), part.format, part.first, part.dim);
         }
         finite = largest_magnitude(block) < TQ_INFINITY_BITS;
     }
     if (!finite) report_row(fault, part, row, false);
-    if (row.exists) store_share(row.data, row.format, part.first, part.dim, block);
+    if (row.exists) store_slice(row.data, row.format, part.first, part.dim, block);
 }
 
 // A magnitude from `limit` on becomes the largest below it.

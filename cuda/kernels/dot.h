@@ -35,23 +35,23 @@ struct DotGroup {
 
 // Byte `byte` of each integer, counting from the lowest, such that the bytes are signed digits.
 template <int kSize>
-TQ_DEVICE void store_digits(Wide *part, const OctetShare<kSize> &rotated, float factor, int byte) {
+TQ_DEVICE void store_digits(Wide *part, const OctetSlice<kSize> &rotated, float factor, int byte) {
     TQ_UNROLL
-    for (int i = 0; i < OctetShare<TQ_BLOCK>::kCount; i += 4) {
+    for (int i = 0; i < OctetSlice<TQ_BLOCK>::kCount; i += 4) {
         uint32_t word = 0;
         TQ_UNROLL
         for (int b = 0; b < 4; b++) {
             const int value = i < rotated.kCount ? round_to_int(rotated[i + b] * factor) : 0;
             word |= (static_cast<uint32_t>(value + 128 * byte) >> 8 * byte & 0xff) << 8 * b;
         }
-        as<uint32_t>(part)[(OctetShare<kSize>::place(i)) / 4] = word;
+        as<uint32_t>(part)[(OctetSlice<kSize>::place(i)) / 4] = word;
     }
 }
 
 template <int kSize>
 TQ_DEVICE void prepare_dot_query(const DotArgs &args, int64_t query, int first, DotQuery *to) {
     const int format = args.keys.format;
-    OctetShare<kSize> values = load_share<OctetShare<kSize>>(row_at(args.queries, 0, query),
+    OctetSlice<kSize> values = load_slice<OctetSlice<kSize>>(row_at(args.queries, 0, query),
                                                              args.queries.format, first, args.dim);
     const uint32_t magnitude = largest_magnitude(values);
     if (magnitude >= TQ_INFINITY_BITS) report(args.fault, TQ_FAULT_QUERY, TQ_FAULT_NO_HEAD, query);
@@ -60,7 +60,7 @@ TQ_DEVICE void prepare_dot_query(const DotArgs &args, int64_t query, int first, 
 
     TQ_NO_UNROLL
     for (int plane = 0; plane < tq_planes_per_block(format); plane++) {
-        OctetShare<kSize> rotated = values;
+        OctetSlice<kSize> rotated = values;
         rotate(rotated, args.rotation.planes[plane]);
         const float largest = tq_float_of(largest_magnitude(rotated));
         if (!to) continue;

@@ -27,7 +27,7 @@ TQ_DEVICE Encoder make_encoder(int format, bool unbiased, int size) {
 // The boundaries are spaced almost evenly. So in a grid with a cell for each, a cell lies wholly
 // between the neighbours of its own boundary, and one comparison with that decides the code.
 template <int kSize>
-TQ_DEVICE Codes<kSize> nearest_codes(const Encoder &encoder, const FoursomeShare<kSize> &unit) {
+TQ_DEVICE Codes<kSize> nearest_codes(const Encoder &encoder, const FoursomeSlice<kSize> &unit) {
     const int count = 1 << encoder.codebook.bits;
     const uint32_t first_cell = tq_bits_of(TQ_ROUNDER) - (count / 2 - 1);
     Codes<kSize> codes = {};
@@ -50,7 +50,7 @@ template <int kSize> struct Coded {
 // The next functions take a prescaled block.
 
 template <int kSize>
-TQ_DEVICE Coded<kSize> code_evenly(FoursomeShare<kSize> block, int exponent, int bits,
+TQ_DEVICE Coded<kSize> code_evenly(FoursomeSlice<kSize> block, int exponent, int bits,
                                    const tq_kernel_rotation &rotation) {
     rotate(block, rotation.planes[0]);
     const float largest = tq_float_of(largest_magnitude(block));
@@ -66,7 +66,7 @@ TQ_DEVICE Coded<kSize> code_evenly(FoursomeShare<kSize> block, int exponent, int
 
 // Rotates the block to a unit vector, and returns its norm.
 template <int kSize>
-TQ_DEVICE float normalize(FoursomeShare<kSize> &block, const tq_kernel_rotation &rotation) {
+TQ_DEVICE float normalize(FoursomeSlice<kSize> &block, const tq_kernel_rotation &rotation) {
     const float norm = sqrtf(sum_of_products(block, block));
     rotate(block, rotation.planes[0]);
     multiply(block, tq_hadamard_gain(kSize) / norm);
@@ -74,7 +74,7 @@ TQ_DEVICE float normalize(FoursomeShare<kSize> &block, const tq_kernel_rotation 
 }
 
 template <int kSize>
-TQ_DEVICE Coded<kSize> code_by_codebook(FoursomeShare<kSize> block, int exponent,
+TQ_DEVICE Coded<kSize> code_by_codebook(FoursomeSlice<kSize> block, int exponent,
                                         const Encoder &encoder,
                                         const tq_kernel_rotation &rotation) {
     const float norm = normalize(block, rotation);
@@ -86,32 +86,32 @@ TQ_DEVICE Coded<kSize> code_by_codebook(FoursomeShare<kSize> block, int exponent
 
 // For any format of one plane.
 template <int kSize>
-TQ_DEVICE Coded<kSize> code_plane(const FoursomeShare<kSize> &block, int exponent,
+TQ_DEVICE Coded<kSize> code_plane(const FoursomeSlice<kSize> &block, int exponent,
                                   const Encoder &encoder, const tq_kernel_rotation &rotation) {
     const int bits = encoder.codebook.bits;
     if (tq_has_codebook(bits)) return code_by_codebook(block, exponent, encoder, rotation);
     return code_evenly(block, exponent, bits, rotation);
 }
 
-template <int kSize> TQ_DEVICE Codes<kSize> sign_bits(const FoursomeShare<kSize> &share) {
+template <int kSize> TQ_DEVICE Codes<kSize> sign_bits(const FoursomeSlice<kSize> &slice) {
     Codes<kSize> signs = {};
     TQ_UNROLL
-    for (int i = 0; i < share.kCount; i++) {
-        if (share[i] < 0.0f) signs.quads[i / 4] |= 1u << i % 4;
+    for (int i = 0; i < slice.kCount; i++) {
+        if (slice[i] < 0.0f) signs.quads[i / 4] |= 1u << i % 4;
     }
     return signs;
 }
 
 // Returns the larger scale.
 template <int kSize>
-TQ_DEVICE float encode_with_residual(Destination to, const FoursomeShare<kSize> &block,
+TQ_DEVICE float encode_with_residual(Destination to, const FoursomeSlice<kSize> &block,
                                      int exponent, const tq_kernel_rotation &rotation,
                                      const Encoder &encoder) {
-    FoursomeShare<kSize> unit = block;
+    FoursomeSlice<kSize> unit = block;
     const float norm = tq_round_to_bf16(normalize(unit, rotation));
     const Codes<kSize> codes = nearest_codes(encoder, unit);
 
-    FoursomeShare<kSize> residual = look_up(encoder.codebook, codes);
+    FoursomeSlice<kSize> residual = look_up(encoder.codebook, codes);
     rotate_back(residual, rotation.planes[0]);
     TQ_UNROLL
     for (int i = 0; i < block.kCount; i++) {
@@ -132,7 +132,7 @@ TQ_DEVICE float encode_with_residual(Destination to, const FoursomeShare<kSize> 
 
 // `largest` is the block's largest_magnitude. Returns false if a scale overflows.
 template <int kSize>
-TQ_DEVICE bool encode(Destination to, FoursomeShare<kSize> block, uint32_t largest,
+TQ_DEVICE bool encode(Destination to, FoursomeSlice<kSize> block, uint32_t largest,
                       const Encoder &encoder, const tq_kernel_rotation &rotation) {
     const int exponent = tq_prescale_exponent(largest);
     prescale(block, exponent);

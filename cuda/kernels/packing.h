@@ -16,7 +16,7 @@ template <int kSize> TQ_DEVICE Codes<kSize> load_codes(const uint8_t *plane, int
     Codes<kSize> codes;
     TQ_UNROLL
     for (int q = 0; q < codes.kQuads; q += 2) {
-        const unsigned first = FoursomeShare<kSize>::place(4 * q) * bits;
+        const unsigned first = FoursomeSlice<kSize>::place(4 * q) * bits;
         if (kRun * bits <= 32) {
             codes.quads[q] = read_bits(plane, first, kRun * bits);
             codes.quads[q + 1] = codes.quads[q] >> 4 * bits;
@@ -59,7 +59,7 @@ TQ_DEVICE void store_codes(Destination to, int format, int plane, const Codes<kS
     const int bits = tq_plane_bits(format, plane);
     uint8_t *start = to.block + tq_codes_offset(format, plane, kSize);
     TQ_UNROLL
-    for (int run = 0; run < FoursomeShare<kSize>::kRuns; run++) {
+    for (int run = 0; run < FoursomeSlice<kSize>::kRuns; run++) {
         const int index = run * kFoursome + lane_in_foursome();
         const uint32_t first = kept ? codes.quads[2 * run] : 0;
         const uint32_t second = kept ? codes.quads[2 * run + 1] : 0;

@@ -15,9 +15,9 @@ struct alignas(16) Wide {
 
 constexpr int kRun = 8; // consecutive values in a lane
 
-// One lane's share of a block that kLanes lanes hold: they take runs of eight values in turn. A run
+// One lane's slice of a block that kLanes lanes hold: they take runs of eight values in turn. A run
 // is one wide load of 16-bit floats, and a whole number of bytes of codes.
-template <int kBlockSize, int kBlockLanes> struct Share {
+template <int kBlockSize, int kBlockLanes> struct Slice {
     static constexpr int kSize = kBlockSize;
     static constexpr int kLanes = kBlockLanes;
     static constexpr int kCount = kSize / kLanes;
@@ -34,8 +34,8 @@ template <int kBlockSize, int kBlockLanes> struct Share {
 };
 
 // Four lanes take the fewest instructions for a block, and eight finish a few blocks sooner.
-template <int kSize> using FoursomeShare = Share<kSize, kFoursome>;
-template <int kSize> using OctetShare = Share<kSize, kOctet>;
+template <int kSize> using FoursomeSlice = Slice<kSize, kFoursome>;
+template <int kSize> using OctetSlice = Slice<kSize, kOctet>;
 
 TQ_DEVICE uint8_t *row_at(const tq_kernel_rows &rows, int64_t head, int64_t row) {
     return rows.data + head * rows.head_stride + row * rows.row_stride;
@@ -86,7 +86,7 @@ TQ_DEVICE bool takes_wide_access(const void *row, int dim) {
     return reinterpret_cast<uintptr_t>(row) % sizeof(Wide) == 0 && dim % kRun == 0;
 }
 
-// A Share as memory holds it, with kPerWord values in a word. `first` is the block's first value in
+// A Slice as memory holds it, with kPerWord values in a word. `first` is the block's first value in
 // a row of `dim`; the padding beyond that reads as zeros, and is not written.
 template <typename Block, int kPerWord> struct Packed {
     using Element = std::conditional_t<kPerWord == 1, uint32_t, uint16_t>;
@@ -138,28 +138,28 @@ template <typename Block, int kPerWord> struct Packed {
 
 template <int kFormat, typename Block, int kPerWord>
 TQ_DEVICE Block unpack(Packed<Block, kPerWord> packed) {
-    Block share;
+    Block slice;
     TQ_UNROLL
-    for (int i = 0; i < share.kCount; i++) {
-        share[i] = widen(packed.bits_of(i), kFormat);
+    for (int i = 0; i < slice.kCount; i++) {
+        slice[i] = widen(packed.bits_of(i), kFormat);
     }
-    return share;
+    return slice;
 }
 
-template <int kFormat, typename Block> TQ_DEVICE auto pack(const Block &share) {
+template <int kFormat, typename Block> TQ_DEVICE auto pack(const Block &slice) {
     constexpr int kPerWord = kFormat == TQ_F32 ? 1 : 2;
     Packed<Block, kPerWord> packed;
     TQ_UNROLL
-    for (int i = 0; i < share.kCount; i += kPerWord) {
+    for (int i = 0; i < slice.kCount; i += kPerWord) {
         packed.word_of(i) = kFormat == TQ_F32
-                                ? tq_bits_of(share[i])
-                                : narrow_pair(share[i], share[i + kPerWord - 1], kFormat);
+                                ? tq_bits_of(slice[i])
+                                : narrow_pair(slice[i], slice[i + kPerWord - 1], kFormat);
     }
     return packed;
 }
 
 template <typename Block>
-TQ_DEVICE Block load_share(const void *row, int format, int first, int dim) {
+TQ_DEVICE Block load_slice(const void *row, int format, int first, int dim) {
     if (format == TQ_F32) return unpack<TQ_F32>(Packed<Block, 1>::load(row, first, dim));
     const auto packed = Packed<Block, 2>::load(row, first, dim);
     return format == TQ_F16 ? unpack<TQ_F16>(packed) : unpack<TQ_BF16>(packed);
@@ -167,9 +167,9 @@ TQ_DEVICE Block load_share(const void *row, int format, int first, int dim) {
 
 // Saturates.
 template <typename Block>
-TQ_DEVICE void store_share(void *row, int format, int first, int dim, const Block &share) {
-    if (format == TQ_F32) return pack<TQ_F32>(share).store(row, first, dim);
-    (format == TQ_F16 ? pack<TQ_F16>(share) : pack<TQ_BF16>(share)).store(row, first, dim);
+TQ_DEVICE void store_slice(void *row, int format, int first, int dim, const Block &slice) {
+    if (format == TQ_F32) return pack<TQ_F32>(slice).store(row, first, dim);
+    (format == TQ_F16 ? pack<TQ_F16>(slice) : pack<TQ_BF16>(slice)).store(row, first, dim);
 }
 
 } // namespace tq::gpu

@@ -7,8 +7,8 @@
 namespace tq::gpu {
 
 // What the foursome's row of values counts for in the mean.
-template <int kSize> TQ_DEVICE float share_of_mean(FoursomeShare<kSize> block) {
-    FoursomeShare<kSize> ones;
+template <int kSize> TQ_DEVICE float weight_in_mean(FoursomeSlice<kSize> block) {
+    FoursomeSlice<kSize> ones;
     TQ_UNROLL
     for (int i = 0; i < block.kCount; i++) {
         block[i] = fabsf(tq_flush(block[i]));
@@ -19,16 +19,16 @@ template <int kSize> TQ_DEVICE float share_of_mean(FoursomeShare<kSize> block) {
     sync_block();
     float shortest = length;
     for (const float other : tiling_memory().lengths) shortest = fminf(shortest, other);
-    return tq_share_of_mean(length, shortest);
+    return tq_weight_in_mean(length, shortest);
 }
 
 template <int kSize>
-TQ_DEVICE void add_tokens_of_warp(const FoursomeShare<kSize> &block, float share) {
-    const float total = sum_over<kWarp>(lane_in_foursome() == 0 ? share : 0.0f);
+TQ_DEVICE void add_tokens_of_warp(const FoursomeSlice<kSize> &block, float weight) {
+    const float total = sum_over<kWarp>(lane_in_foursome() == 0 ? weight : 0.0f);
     if (lane_index() == 0) tiling_memory().totals[warp_index()] = total;
     TQ_UNROLL
     for (int i = 0; i < block.kCount; i++) {
-        float sum = tq_term_of_mean(block[i], share);
+        float sum = tq_term_of_mean(block[i], weight);
         TQ_UNROLL
         for (int mask = kWarp / 2; mask >= kFoursome; mask /= 2) {
             sum = tq_flush(sum + shuffle_xor(sum, mask));
@@ -52,11 +52,11 @@ TQ_DEVICE uint16_t finish_mean(int channel) {
 
 // Leaves the means in shared memory, and the codes that are to stay.
 template <int kSize>
-TQ_DEVICE void prepare_part(const Part &part, const FoursomeShare<kSize> &block, int means) {
+TQ_DEVICE void prepare_part(const Part &part, const FoursomeSlice<kSize> &block, int means) {
     uint16_t *stored = part.means();
     const int channel = thread_index();
     if (means == TQ_FRESH_MEANS) {
-        add_tokens_of_warp(block, part.side == TQ_VALUES ? share_of_mean(block) : 1.0f);
+        add_tokens_of_warp(block, part.side == TQ_VALUES ? weight_in_mean(block) : 1.0f);
         sync_block();
         if (channel < kSize) stored[channel] = finish_mean(channel);
     }
@@ -66,7 +66,7 @@ TQ_DEVICE void prepare_part(const Part &part, const FoursomeShare<kSize> &block,
     sync_block();
 }
 
-template <int kSize> TQ_DEVICE void condition(FoursomeShare<kSize> &block, const Part &part) {
+template <int kSize> TQ_DEVICE void condition(FoursomeSlice<kSize> &block, const Part &part) {
     TQ_UNROLL
     for (int i = 0; i < block.kCount; i++) {
         const int channel = part.first + block.place(i);
@@ -81,7 +81,7 @@ template <int kSize> TQ_DEVICE void condition(FoursomeShare<kSize> &block, const
 // These two take a prescaled block, and return its scale.
 
 template <int kSize>
-TQ_DEVICE float store_blocks(const Part &part, bool exists, const FoursomeShare<kSize> &block,
+TQ_DEVICE float store_blocks(const Part &part, bool exists, const FoursomeSlice<kSize> &block,
                              int exponent, const tq_kernel_rotation &rotation) {
     const Destination to = {part.row() + tq_block_offset(TQ_TQ3_QJL, part.first), exists};
     return encode_with_residual(to, block, exponent, rotation,
@@ -89,7 +89,7 @@ TQ_DEVICE float store_blocks(const Part &part, bool exists, const FoursomeShare<
 }
 
 template <int kSize>
-TQ_DEVICE float store_tiles(const Part &part, bool exists, const FoursomeShare<kSize> &block,
+TQ_DEVICE float store_tiles(const Part &part, bool exists, const FoursomeSlice<kSize> &block,
                             int exponent, const tq_kernel_rotation &rotation) {
     const Coded<kSize> coded =
         code_plane(block, exponent, make_encoder(part.format, true, kSize), rotation);
@@ -111,14 +111,14 @@ TQ_DEVICE float store_tiles(const Part &part, bool exists, const FoursomeShare<k
 template <int kSize, bool kTakesBlocks>
 TQ_DEVICE void seal_as(const Part &part, const TokenRow &row, int means,
                        const tq_kernel_rotation &rotation, uint64_t *fault) {
-    auto block = load_share<FoursomeShare<kSize>>(row.data, row.format, part.first, part.dim);
+    auto block = load_slice<FoursomeSlice<kSize>>(row.data, row.format, part.first, part.dim);
     uint32_t largest = largest_magnitude(block);
     // A bad value spoils the mean, and so every row. It is named before they are.
     if (largest >= tq_seal_limit(part.format)) {
         report_row(fault, part, row, largest < TQ_INFINITY_BITS);
     }
     if (!tq_is_quantized(part.format)) {
-        if (row.exists) store_share(part.row(), part.format, part.first, part.dim, block);
+        if (row.exists) store_slice(part.row(), part.format, part.first, part.dim, block);
         return;
     }
     prepare_part(part, block, means);

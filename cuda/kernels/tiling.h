@@ -17,7 +17,7 @@ struct TilingMemory {
     uint32_t codes[TQ_PAGE][TQ_BLOCK / 4 + 1]; // one to a byte; the spare word spreads the banks
     float sums[kTilingWarps][TQ_BLOCK];
     float lengths[TQ_PAGE];
-    float totals[kTilingWarps]; // of the shares
+    float totals[kTilingWarps]; // of the weights
     uint16_t means[TQ_BLOCK];
 };
 
@@ -147,7 +147,7 @@ TQ_DEVICE void write_tiles(const Part &part) {
 
 // Where a quad of the foursome's Codes lies, with its codes one to a byte.
 template <int kSize> TQ_DEVICE uint32_t &own_quad(int quad) {
-    return tiling_memory().codes[own_token()][FoursomeShare<kSize>::place(4 * quad) / 4];
+    return tiling_memory().codes[own_token()][FoursomeSlice<kSize>::place(4 * quad) / 4];
 }
 
 // Moves four codes of `bits` bits from `before` bits apart to `after`.

@@ -26,13 +26,13 @@ template <int ROWS> inline void update_softmax(threadgroup Workspace<ROWS> &work
 /* Adds up the turns' sums of one row, and stores its result for this split. */
 template <int ROWS>
 inline void finish_row(constant tq_mtl_batch &args, threadgroup Workspace<ROWS> &work, int index,
-                       float4 sum, int space, int split, Share share, int rank) {
+                       float4 sum, int space, int split, Turn turn, int rank) {
     if (work.rows[index].head < 0) return;
     work.exchange[rank] = sum;
     threadgroup_barrier(mem_flags::mem_threadgroup);
-    const bool stores = share.active && share.turn == index % share.turns;
+    const bool stores = turn.active && turn.team == index % turn.teams;
     if (stores) {
-        const int stride = TQ_MTL_THREADS / share.turns;
+        const int stride = TQ_MTL_THREADS / turn.teams;
         sum = float4(0.0f);
         for (int i = rank % stride; i < TQ_MTL_THREADS; i += stride) sum = sum + work.exchange[i];
     }
@@ -41,8 +41,8 @@ inline void finish_row(constant tq_mtl_batch &args, threadgroup Workspace<ROWS> 
 
     threadgroup const Softmax &row = work.softmax[index];
     if (row.total != 0.0f) sum = sum * (1.0f / row.total);
-    sum = move_sum(sum, space, PLAIN_SPACE, args.batch.value_rotation, share.place);
-    store_split(args, work.rows[index], split, sum, row.peak, row.total, share.place);
+    sum = move_sum(sum, space, PLAIN_SPACE, args.batch.value_rotation, turn.place);
+    store_split(args, work.rows[index], split, sum, row.peak, row.total, turn.place);
 }
 
 /* Those that some row of the task may see. Rows go query by query, so they see nearly the same. */
@@ -71,7 +71,7 @@ inline void attend(constant tq_mtl_batch &args, constant tq_gpu_segment *segment
     load_codebooks(work.centroids, centroid_halves, rank);
     const tq_walk walk = tq_plan_walk(&batch, task.owner.sequence, task.rows, TQ_PAGE);
     const int split = int(group.z) % args.splits;
-    const Share share = share_values(batch.value_dim, int(group.z) / args.splits, rank);
+    const Turn turn = turn_at_values(batch.value_dim, int(group.z) / args.splits, rank);
 
     float4 sums[ROWS];
     UNROLLED for (int row = 0; row < ROWS; row++) sums[row] = float4(0.0f);
@@ -102,13 +102,13 @@ inline void attend(constant tq_mtl_batch &args, constant tq_gpu_segment *segment
             threadgroup_barrier(mem_flags::mem_threadgroup);
             update_softmax(work, rank);
             threadgroup_barrier(mem_flags::mem_threadgroup);
-            if (share.active) space = add_values(batch, work, tokens, share, space, sums);
+            if (turn.active) space = add_values(batch, work, tokens, turn, space, sums);
             threadgroup_barrier(mem_flags::mem_threadgroup);
         }
         until_turn = index - stretches.end;
     }
     UNROLLED for (int row = 0; row < ROWS; row++) {
-        finish_row(args, work, row, sums[row], space, split, share, rank);
+        finish_row(args, work, row, sums[row], space, split, turn, rank);
     }
 }
 

@@ -46,9 +46,9 @@ inline float weighted_mean(threadgroup const Sealing &work, Channel channel) {
     float total = 0.0f;
     for (uint i = 0; i < TQ_PAGE; i++) {
         const int token = term_in_tree(i);
-        const float share = tq_share_of_mean(work.lengths[token], shortest);
-        add_to_tree(pending, i, tq_term_of_mean(channel_value(channel, token), share));
-        total += share;
+        const float weight = tq_weight_in_mean(work.lengths[token], shortest);
+        add_to_tree(pending, i, tq_term_of_mean(channel_value(channel, token), weight));
+        total += weight;
     }
     return tq_flush(tq_divide(pending[TQ_TREE_LEVELS - 1], total));
 }
@@ -116,7 +116,7 @@ inline void seal_block(threadgroup Sealing &work, uint64_t fault, PageBlock bloc
     if (channel.index < block.dim) take_in_channel(fault, block, channel);
     if (!tq_is_quantized(block.format)) return;
 
-    /* Equal lengths give the keys equal shares. */
+    /* Equal lengths give the keys equal weights. */
     const bool is_weighted = means == TQ_FRESH_MEANS && block.side == TQ_VALUES;
     work.lengths[rank] = is_weighted ? row_length(block, from, rank) : 0.0f;
     threadgroup_barrier(mem_flags::mem_threadgroup);

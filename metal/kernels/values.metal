@@ -3,20 +3,20 @@
 #include "kernels/workspace.metal"
 
 /* The teams that work on the same block take turns at its tokens, four at a time. */
-struct Share {
+struct Turn {
     Place place;
     bool active;
-    int turn;
-    int turns;
+    int team;
+    int teams;
 };
 
-inline Share share_values(int dim, int slab, int rank) {
+inline Turn turn_at_values(int dim, int slab, int rank) {
     const int width = tq_mtl_team_width(dim);
     const int blocks = dim > 2 * TQ_BLOCK ? 4 : tq_block_count(dim);
     const int team = rank / width;
     const Place place = place_in(dim, slab * blocks + team % blocks, rank % width);
-    return Share{place, place.block < tq_block_count(dim) && in_team(place), team / blocks,
-                 TQ_MTL_THREADS / width / blocks};
+    return Turn{place, place.block < tq_block_count(dim) && in_team(place), team / blocks,
+                TQ_MTL_THREADS / width / blocks};
 }
 
 /* `codes` are the quads that hold the token, if the values are tiles. */
@@ -46,10 +46,10 @@ inline float4 load_value_quartet(constant tq_batch &batch, threadgroup const Cod
 
 template <int ROWS>
 inline void add_plane(constant tq_batch &batch, threadgroup const Workspace<ROWS> &work,
-                      Tokens tokens, int plane, Share share, thread float4 *sums) {
-    const Place place = share.place;
-    for (int four = tokens.held.begin / TQ_MTL_QUARTET + share.turn;
-         four * TQ_MTL_QUARTET < tokens.held.end; four += share.turns) {
+                      Tokens tokens, int plane, Turn turn, thread float4 *sums) {
+    const Place place = turn.place;
+    for (int four = tokens.held.begin / TQ_MTL_QUARTET + turn.team;
+         four * TQ_MTL_QUARTET < tokens.held.end; four += turn.teams) {
         const uint4 codes =
             has_tiles(tokens, TQ_VALUES)
                 ? load_quad_at<uint4>(value_tiles(batch, tokens, place.block),
@@ -92,18 +92,18 @@ inline void add_means(constant tq_batch &batch, threadgroup const Workspace<ROWS
 /* Returns the space that the sums are left in. */
 template <int ROWS>
 inline int add_values(constant tq_batch &batch, threadgroup const Workspace<ROWS> &work,
-                      Tokens tokens, Share share, int space, thread float4 *sums) {
+                      Tokens tokens, Turn turn, int space, thread float4 *sums) {
     UNROLLED for (int row = 0; row < ROWS; row++) sums[row] = sums[row] * work.softmax[row].decay;
     for (int plane = 0; plane < tq_planes_per_block(tokens.values.format); plane++) {
         const int wanted = tq_is_quantized(tokens.values.format) ? plane : int(PLAIN_SPACE);
         UNROLLED for (int row = 0; row < ROWS; row++) {
-            sums[row] = move_sum(sums[row], space, wanted, batch.value_rotation, share.place);
+            sums[row] = move_sum(sums[row], space, wanted, batch.value_rotation, turn.place);
         }
         space = wanted;
-        add_plane(batch, work, tokens, plane, share, sums);
+        add_plane(batch, work, tokens, plane, turn, sums);
     }
-    if (has_means(tokens, TQ_VALUES) && share.turn == 0) {
-        add_means(batch, work, tokens, space, share.place, sums);
+    if (has_means(tokens, TQ_VALUES) && turn.team == 0) {
+        add_means(batch, work, tokens, space, turn.place, sums);
     }
     return space;
 }

@@ -118,9 +118,9 @@ TQ_DEVICE int check_row(const tq_batch &batch, const tq_sequence &sequence, cons
     uint32_t largest = 0;
     TQ_NO_UNROLL
     for (int first = 0; first < batch.key_dim; first += TQ_BLOCK) {
-        const auto share =
-            load_share<OctetShare<TQ_BLOCK>>(query, sequence.queries.format, first, batch.key_dim);
-        largest = tq_max(largest, largest_magnitude(share));
+        const auto slice =
+            load_slice<OctetSlice<TQ_BLOCK>>(query, sequence.queries.format, first, batch.key_dim);
+        largest = tq_max(largest, largest_magnitude(slice));
     }
     if (largest >= TQ_INFINITY_BITS) return TQ_FAULT_QUERY;
     const bool bad_slope = batch.alibi_slopes && !tq_is_finite(batch.alibi_slopes[unit.head]);

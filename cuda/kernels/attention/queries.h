@@ -33,36 +33,36 @@ TQ_DEVICE bool same_form(const QueryForm &a, const QueryForm &b) {
 }
 
 template <int kSize>
-TQ_DEVICE void balance_query(OctetShare<kSize> &query, const QueryForm &form, int dim) {
-    const auto balance = load_share<OctetShare<kSize>>(form.balance, TQ_BF16, form.first, dim);
+TQ_DEVICE void balance_query(OctetSlice<kSize> &query, const QueryForm &form, int dim) {
+    const auto balance = load_slice<OctetSlice<kSize>>(form.balance, TQ_BF16, form.first, dim);
     TQ_UNROLL
     for (int i = 0; i < query.kCount; i++) query[i] *= balance[i];
 }
 
-template <int kSize> TQ_DEVICE void store_digits(Wide *row, const OctetShare<kSize> &share) {
+template <int kSize> TQ_DEVICE void store_digits(Wide *row, const OctetSlice<kSize> &slice) {
     constexpr float kRounder = TQ_ROUNDER + 128; // leaves the integer, plus 128, in the low bits
     TQ_UNROLL
-    for (int run = 0; run < share.kRuns; run++) {
+    for (int run = 0; run < slice.kRuns; run++) {
         Wide wide;
         TQ_UNROLL
         for (int w = 0; w < 4; w += 2) {
             const auto bits = [&](int i) {
-                return tq_bits_of(share[run * kRun + 2 * w + i] + kRounder);
+                return tq_bits_of(slice[run * kRun + 2 * w + i] + kRounder);
             };
             const uint32_t first = permute_bytes(bits(0), bits(1), 0x5140);
             const uint32_t second = permute_bytes(bits(2), bits(3), 0x5140);
             wide.words[w] = permute_bytes(first, second, 0x7632);
             wide.words[w + 1] = permute_bytes(first, second, 0x5410) ^ 0x80808080;
         }
-        row[OctetShare<kSize>::place(run * kRun) / kRun] = wide;
+        row[OctetSlice<kSize>::place(run * kRun) / kRun] = wide;
     }
 }
 
 template <int kSize, bool kTiled>
 TQ_DEVICE void prepare_query(const Problem &problem, const QueryForm &form, RowOwner owner,
                              QueryRow *to) {
-    OctetShare<kSize> query =
-        load_share<OctetShare<kSize>>(row_at(problem.queries, owner.head, owner.query),
+    OctetSlice<kSize> query =
+        load_slice<OctetSlice<kSize>>(row_at(problem.queries, owner.head, owner.query),
                                       problem.queries.format, form.first, problem.key_dim);
     if (kTiled && form.balance) balance_query(query, form, problem.key_dim);
     if (form.space != kPlain) {

@@ -40,9 +40,9 @@ TQ_DEVICE float weigh_row(Softmax<kSides> &softmax, Scores<kTokens> &scores, int
     float heaviest = softmax.heaviest[side] * decay;
     TQ_UNROLL
     for (int i = 0; i < scores.kCount; i++) {
-        const float share = exp_of(scores.at(side, i) - peak);
-        total += share;
-        scores.at(side, i) = share * scales[token_step(i)];
+        const float weight = exp_of(scores.at(side, i) - peak);
+        total += weight;
+        scores.at(side, i) = weight * scales[token_step(i)];
         heaviest = fmaxf(heaviest, fabsf(scores.at(side, i)));
     }
     heaviest = max_over<kFoursome>(heaviest);
@@ -75,7 +75,7 @@ TQ_DEVICE void weigh_logits(Softmax<kSides> &softmax, Scores<kTokens> &scores,
     }
 }
 
-// A row on its way from the layout of Sums to that of a Share.
+// A row on its way from the layout of Sums to that of a Slice.
 struct alignas(16) FinishedRow {
     float sums[TQ_BLOCK];
     Denominator denominator;
@@ -99,14 +99,14 @@ TQ_DEVICE void spill_side(Softmax<kSides> &softmax, int side, FinishedRow *rows)
 
 // Folds in what the partial already holds. Residual space adds to values that were counted before.
 template <int kSize>
-TQ_DEVICE void join_partial(OctetShare<kSize> &output, Denominator &denominator, const float *held,
+TQ_DEVICE void join_partial(OctetSlice<kSize> &output, Denominator &denominator, const float *held,
                             Denominator before, int space) {
     const float peak = fmaxf(before.peak, denominator.peak);
     const float old_weight = before.sum * exp_of(before.peak - peak);
     const float new_weight = denominator.sum * exp_of(denominator.peak - peak);
     denominator = {peak, space == kResidual ? old_weight : old_weight + new_weight};
     const float per_sum = reciprocal_or_zero(denominator.sum);
-    const OctetShare<kSize> old_output = load_share<OctetShare<kSize>>(held, TQ_F32, 0, kSize);
+    const OctetSlice<kSize> old_output = load_slice<OctetSlice<kSize>>(held, TQ_F32, 0, kSize);
     TQ_UNROLL
     for (int i = 0; i < output.kCount; i++) {
         output[i] = old_weight * per_sum * old_output[i] + new_weight * per_sum * output[i];
@@ -117,7 +117,7 @@ template <int kSize>
 TQ_DEVICE void write_partial(const Problem &problem, const FinishedRow &row, int64_t index,
                              const float *means, int space, bool joins, bool exists) {
     Denominator denominator = row.denominator;
-    OctetShare<kSize> output = load_share<OctetShare<kSize>>(row.sums, TQ_F32, 0, kSize);
+    OctetSlice<kSize> output = load_slice<OctetSlice<kSize>>(row.sums, TQ_F32, 0, kSize);
     float factor = reciprocal_or_zero(denominator.sum);
     if (space != kPlain) {
         rotate_back(output, problem.value_rotation.planes[space]);
@@ -136,7 +136,7 @@ TQ_DEVICE void write_partial(const Problem &problem, const FinishedRow &row, int
     }
     sync_warp(); // every lane has read the old denominator
     if (!exists) return;
-    store_share(held, TQ_F32, 0, kSize, output);
+    store_slice(held, TQ_F32, 0, kSize, output);
     if (lane_in_octet() == 0) problem.partials.denominators[index] = denominator;
 }
 

@@ -55,19 +55,19 @@ TQ_DEVICE int half_exponent(uint32_t largest) {
 
 // With `remainder`, stores what rounding to float16 loses.
 template <int kSize>
-TQ_DEVICE void store_halves(Wide *row, OctetShare<kSize> share, bool remainder) {
+TQ_DEVICE void store_halves(Wide *row, OctetSlice<kSize> slice, bool remainder) {
     if (remainder) {
         TQ_UNROLL
-        for (int i = 0; i < share.kCount; i++) share[i] -= widen(pack_halves(share[i], 0), TQ_F16);
+        for (int i = 0; i < slice.kCount; i++) slice[i] -= widen(pack_halves(slice[i], 0), TQ_F16);
     }
     TQ_UNROLL
-    for (int run = 0; run < share.kRuns; run++) {
+    for (int run = 0; run < slice.kRuns; run++) {
         Wide wide;
         TQ_UNROLL
         for (int w = 0; w < 4; w++) {
-            wide.words[w] = pack_halves(share[run * kRun + 2 * w], share[run * kRun + 2 * w + 1]);
+            wide.words[w] = pack_halves(slice[run * kRun + 2 * w], slice[run * kRun + 2 * w + 1]);
         }
-        row[OctetShare<kSize>::place(run * kRun) / kRun] = wide;
+        row[OctetSlice<kSize>::place(run * kRun) / kRun] = wide;
     }
 }
 
@@ -177,14 +177,14 @@ TQ_DEVICE float convert_floats(const Source &source, HalfRow *to) {
     TQ_NO_UNROLL
     for (int base = 0; base < kTokens; base += kOctetsInWarp) {
         const int token = base + octet_in_warp();
-        OctetShare<kSize> share = load_share<OctetShare<kSize>>(
+        OctetSlice<kSize> slice = load_slice<OctetSlice<kSize>>(
             row_of(source, token), source.rows.format, source.first, source.dim);
-        const uint32_t largest = largest_magnitude(share);
+        const uint32_t largest = largest_magnitude(slice);
         const bool finite = largest < TQ_INFINITY_BITS;
         const int exponent = half_exponent(largest);
-        multiply(share, tq_power_of_two(-exponent));
-        if (!finite) share = {}; // a weight of zero would not remove a NaN
-        store_halves(to[token].wides, share, source.plane == 1);
+        multiply(slice, tq_power_of_two(-exponent));
+        if (!finite) slice = {}; // a weight of zero would not remove a NaN
+        store_halves(to[token].wides, slice, source.plane == 1);
         const float found =
             shuffle(finite ? tq_power_of_two(exponent) : INFINITY, lane_index() * kOctet);
         if (tq_contains({base, base + kOctetsInWarp}, lane_index())) scale = found;

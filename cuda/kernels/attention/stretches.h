@@ -55,8 +55,8 @@ TQ_DEVICE Range steps_of_split(const AttendArgs &args, Range positions, int spli
             steps_of<kStep>(tq_tokens_within(positions, segment.position, segment.count));
         total += steps.end - steps.begin;
     }
-    const int share = divide_up(total, args.partials.splits);
-    return {tq_min(split * share, total), tq_min((split + 1) * share, total)};
+    const int each = divide_up(total, args.partials.splits);
+    return {tq_min(split * each, total), tq_min((split + 1) * each, total)};
 }
 
 // The segment's tokens among the `wanted` steps, which are then renumbered from the next segment.

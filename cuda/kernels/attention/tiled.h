@@ -107,10 +107,10 @@ template <typename Team> TQ_DEVICE bool find_tiled_team(const BatchArgs &args, T
 // Gives the prepared queries, as their offsets, their products with one block of the keys' means.
 template <typename Team>
 TQ_DEVICE void score_means(const Attender<Team> &self, const Stretch &step, int first) {
-    using Block = OctetShare<TQ_BLOCK>;
+    using Block = OctetSlice<TQ_BLOCK>;
     const Problem &problem = self.args;
     const int dim = problem.key_dim;
-    const Block means = load_share<Block>(means_of_side(step.keys, step.first_row, dim, first),
+    const Block means = load_slice<Block>(means_of_side(step.keys, step.first_row, dim, first),
                                           TQ_BF16, 0, dim - first);
     const int count = self.team.row_count();
     const int first_row = self.team.first_row();
@@ -121,7 +121,7 @@ TQ_DEVICE void score_means(const Attender<Team> &self, const Stretch &step, int 
         const int index = base + octet_in_warp();
         const RowOwner owner =
             owner_of(problem, self.team.kv_head, first_row + tq_min(index, count - 1));
-        const Block query = load_share<Block>(row_at(problem.queries, owner.head, owner.query),
+        const Block query = load_slice<Block>(row_at(problem.queries, owner.head, owner.query),
                                               problem.queries.format, first, dim);
         float sum = 0.0f;
         TQ_UNROLL

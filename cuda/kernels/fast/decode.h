@@ -87,7 +87,7 @@ template <int kDim, int kSets> struct Decoder {
     static TQ_DEVICE int row_in(int set) { return set * kSetRows + lane_in_foursome(); }
 
     TQ_DEVICE void round_queries() {
-        using Block = OctetShare<kDim>;
+        using Block = OctetSlice<kDim>;
         sync_warp();
         TQ_NO_UNROLL
         for (int row = octet_in_warp(); row < kRows; row += kOctetsInWarp) {
@@ -338,7 +338,7 @@ template <int kDim, int kSets> struct Decoder {
 // Joins the warps' sums of one row, in an octet. Returns whether they are finite.
 template <int kDim, int kSets>
 TQ_DEVICE bool join_warps(const JobArgs &args, const Task &task, int row) {
-    using Block = OctetShare<kDim>;
+    using Block = OctetSlice<kDim>;
     const auto &warps = Decoder<kDim, kSets>::shared().warps;
     Denominator all = {-tq_largest_value(TQ_F32), 0.0f};
     for (const auto &warp : warps) all.peak = fmaxf(all.peak, warp.finished.denominators[row].peak);
@@ -383,9 +383,9 @@ decode_kernel(TQ_KERNEL_ARGUMENT JobArgs args) {
     };
 
     const int query_row = thread_index() / kOctet;
-    OctetShare<kDim> query = {};
+    OctetSlice<kDim> query = {};
     int bad_row = -1;
-    if (query_row < Self::kRows) query = load_query<OctetShare<kDim>>(args, task, query_row);
+    if (query_row < Self::kRows) query = load_query<OctetSlice<kDim>>(args, task, query_row);
     look_ahead(task, 0);
     prefetch_side<kDim>(self.own.stretches[0], TQ_KEYS);
     if (query_row < Self::kRows) {

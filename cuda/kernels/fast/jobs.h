@@ -207,7 +207,7 @@ TQ_DEVICE tq_interval reach_of(const JobArgs &args, const Task &task, int row) {
 template <typename Block>
 TQ_DEVICE Block load_query(const JobArgs &args, const Task &task, int row) {
     const RowOwner owner = owner_of(args, task, row);
-    return load_share<Block>(in_global(row_at(task.queries, owner.head, owner.query)),
+    return load_slice<Block>(in_global(row_at(task.queries, owner.head, owner.query)),
                              task.queries.format, 0, Block::kSize);
 }
 
@@ -216,7 +216,7 @@ template <typename Block>
 TQ_DEVICE void balance_and_rotate(const JobArgs &args, Block &query, const uint16_t *balance) {
     if (balance) {
         const Block factors =
-            load_share<Block>(in_global(as<uint8_t>(balance)), TQ_BF16, 0, Block::kSize);
+            load_slice<Block>(in_global(as<uint8_t>(balance)), TQ_BF16, 0, Block::kSize);
         TQ_UNROLL
         for (int i = 0; i < query.kCount; i++) query[i] *= factors[i];
     }

@@ -46,12 +46,12 @@ template <int kColumns> struct RowSums {
     float parts[kColumns / 8][4];
 
     TQ_DEVICE float &at(int half, int i) { return parts[i / 2][2 * half + i % 2]; }
-    static TQ_DEVICE int column(int i) { return FoursomeShare<kColumns>::place(i); }
+    static TQ_DEVICE int column(int i) { return FoursomeSlice<kColumns>::place(i); }
 
     // Returns the first half, and puts the second in its place. Two turns of this and put_second
     // visit both halves with one copy of the code.
-    TQ_DEVICE FoursomeShare<kColumns> take_first() {
-        FoursomeShare<kColumns> first;
+    TQ_DEVICE FoursomeSlice<kColumns> take_first() {
+        FoursomeSlice<kColumns> first;
         TQ_UNROLL
         for (int i = 0; i < kCount; i++) {
             first[i] = at(0, i);
@@ -60,7 +60,7 @@ template <int kColumns> struct RowSums {
         return first;
     }
 
-    TQ_DEVICE void put_second(const FoursomeShare<kColumns> &second) {
+    TQ_DEVICE void put_second(const FoursomeSlice<kColumns> &second) {
         TQ_UNROLL
         for (int i = 0; i < kCount; i++) at(1, i) = second[i];
     }
@@ -92,7 +92,7 @@ struct RowState {
 
 template <int kDim> struct Prefiller {
     using Shared = PrefillShared<kDim>;
-    using Row = FoursomeShare<kDim>;
+    using Row = FoursomeSlice<kDim>;
     enum Space { kNoSpace, kPlainSpace, kRotatedSpace };
 
     const JobArgs &args;
@@ -131,15 +131,15 @@ template <int kDim> struct Prefiller {
     // ---- The survey: all that a stretch needs once, and not for each token ----
 
     struct Header {
-        OctetShare<kDim> means;
+        OctetSlice<kDim> means;
         uint32_t largest_scale;
     };
 
     TQ_DEVICE Header read_header(Side side, tq_interval tokens) {
         Header header = {};
         if (side.is_tiled()) {
-            header.means = load_block<OctetShare<kDim>, TQ_BF16>(side.means());
-            const auto scales = load_block<OctetShare<TQ_PAGE>, TQ_BF16>(side.scales<kDim>());
+            header.means = load_block<OctetSlice<kDim>, TQ_BF16>(side.means());
+            const auto scales = load_block<OctetSlice<TQ_PAGE>, TQ_BF16>(side.scales<kDim>());
             TQ_UNROLL
             for (int i = 0; i < scales.kCount; i++) {
                 const bool is_seen = tq_contains(tokens, scales.place(i));

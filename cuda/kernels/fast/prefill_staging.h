@@ -1,7 +1,7 @@
 // How prefill brings one side of a stretch into shared memory, as float16 for the tensor cores.
 //
 // Both sides become a matrix of outputs by inputs, as in a tiled page. Within every 32, both
-// indices are reordered so that a lane's fragments and sums are exactly its FoursomeShare of a row.
+// indices are reordered so that a lane's fragments and sums are exactly its FoursomeSlice of a row.
 // So queries and outputs are rotated in the registers that the tensor cores use.
 #pragma once
 
@@ -56,7 +56,7 @@ TQ_DEVICE void store_as_input(Target &matrix, int input, const Block &outputs) {
 // Returns whether the rows were finite.
 template <int kSide, int kDim, typename Target>
 TQ_DEVICE bool stage_rows(Target &matrix, float *factors, const Stretch &stretch, bool remainders) {
-    using Block = FoursomeShare<kDim>;
+    using Block = FoursomeSlice<kDim>;
     const Side side = stretch.sides[kSide];
     bool finite = true;
     TQ_NO_UNROLL
@@ -87,7 +87,7 @@ TQ_DEVICE bool stage_rows(Target &matrix, float *factors, const Stretch &stretch
 }
 
 // A warp takes one tile's inputs, and a lane one output of every so many.
-template <int kOutputs, int kInputs> struct TileShare {
+template <int kOutputs, int kInputs> struct TileSlice {
     static constexpr int kTiles = kInputs / TQ_TILE_INPUTS;
     static constexpr int kApart = kPrefillWarps / kTiles * kWarp;
     static constexpr int kCount = kOutputs / kApart;
@@ -103,7 +103,7 @@ template <int kOutputs, int kInputs> struct TileShare {
 template <int kBits, int kOutputs, int kInputs, typename Scales>
 TQ_DEVICE void stage_codes(Matrix<kOutputs, kInputs> &matrix, const uint8_t *codes, Scales scale_of,
                            const uint32_t *offsets) {
-    using Own = TileShare<kOutputs, kInputs>;
+    using Own = TileSlice<kOutputs, kInputs>;
     // A byte under this one makes the float16 1024 + byte, and levels come with a bias of 128.
     constexpr uint32_t kUpperBytes = 0x64 * TQ_EACH_BYTE;
     constexpr uint32_t kZeros = 0x64806480;
@@ -141,7 +141,7 @@ TQ_DEVICE void stage_codes(Matrix<kOutputs, kInputs> &matrix, const uint8_t *cod
 // Levels times their token's scale, times `factor`. Hidden keys may come out as anything.
 template <int kDim>
 TQ_DEVICE void stage_key_tiles(Matrix<TQ_PAGE, kDim> &matrix, Side keys, float factor) {
-    using Own = TileShare<TQ_PAGE, kDim>;
+    using Own = TileSlice<TQ_PAGE, kDim>;
     uint16_t scales[Own::kCount];
     TQ_UNROLL
     for (int n = 0; n < Own::kCount; n++)
@@ -159,7 +159,7 @@ TQ_DEVICE void stage_key_tiles(Matrix<TQ_PAGE, kDim> &matrix, Side keys, float f
 template <int kDim>
 TQ_DEVICE void stage_value_tiles(Matrix<kDim, TQ_PAGE> &matrix, Side values, tq_interval tokens,
                                  float factor, const uint16_t *means) {
-    using Own = TileShare<kDim, TQ_PAGE>;
+    using Own = TileSlice<kDim, TQ_PAGE>;
     const int token = Own::tile() * TQ_TILE_INPUTS + 2 * lane_index() % TQ_TILE_INPUTS;
     const uint32_t stored = as<uint32_t>(values.scales<kDim>())[token / 2];
     uint32_t offsets[Own::kCount];

@@ -63,7 +63,7 @@ TQ_DEVICE bool finish_row(const JobArgs &args, const Task &task, int row, Block 
     } else {
         const Outlet outlet = find_outlet(args, task, row);
         multiply(output, outlet.close(denominator, Block::lane() == 0));
-        store_share(outlet.row, outlet.format, 0, Block::kSize, output);
+        store_slice(outlet.row, outlet.format, 0, Block::kSize, output);
     }
     return tq_is_finite(probe);
 }
