@@ -84,37 +84,53 @@ static inline tq_place place_at(const tq_walk *walk, int index) {
                          : tq_place_on_walk(*walk, index - sinks);
 }
 
-static void prefetch_entry(const tq_chunk *chunk, int position) {
-    const tq_sequence *sequence = chunk->sequence;
-    const int64_t later = (position - sequence->tiled.begin) / TQ_PAGE + 3;
-    const uintptr_t entry = (uintptr_t)sequence->pages +
-                            (later * chunk->batch->kv_heads + chunk->kv_head) * sizeof(tq_page);
-    tq_prefetch(entry);
-    tq_prefetch(entry + sizeof(tq_page) - 1);
+/* Most of a long context is whole pages that differ from the one before only in their address.
+ * Steps to the next page if it is one of those, which takes far less than looking it up. */
+static inline bool step_to_twin(const tq_chunk *chunk, tq_stretches sealed, tq_place *place,
+                                tq_page_view *view) {
+    const int kv_heads = chunk->batch->kv_heads;
+    if (!chunk->sequence->pages || place->kind != TQ_IN_SEALED || !view->values.data ||
+        sealed.positions.end - place->position < 2 * TQ_PAGE) {
+        return false;
+    }
+    const int64_t index = (place->position - sealed.origin) / TQ_PAGE;
+    const tq_kernel_page *page = &chunk->sequence->pages[index * kv_heads + chunk->kv_head];
+    const tq_kernel_page *twin = page + kv_heads;
+    const uintptr_t later = (uintptr_t)twin + 3 * (uintptr_t)kv_heads * sizeof *twin;
+    tq_prefetch(later);
+    tq_prefetch(later + sizeof *twin - 1);
+    if (!twin->data || twin->holds_balance || twin->key_format != page->key_format ||
+        twin->value_format != page->value_format) {
+        return false;
+    }
+    view->keys.data = twin->data + (view->keys.data - page->data);
+    view->values.data = twin->data + (view->values.data - page->data);
+    view->balance = twin->balance;
+    *place = (tq_place){TQ_IN_SEALED, place->position + TQ_PAGE, {0, TQ_PAGE}};
+    return true;
 }
 
 /* Each page is looked up a turn early, so that it can be prefetched. */
 static tq_fault walk_sequence(tq_chunk *chunk, tq_walk walk, tq_range own) {
     walk.sealed.tokens = walk.window.tokens = walk.sinks.tokens = TQ_PAGE; /* for the compiler */
-    tq_place place = {0};
-    tq_page_view page = {0};
+    tq_place next_place = {0};
+    tq_page_view next = {0};
     for (int64_t index = own.begin; index <= own.end; index++) {
-        tq_place next_place = {0};
-        tq_page_view next = {0};
-        if (index < own.end) {
+        const tq_place place = next_place;
+        const tq_page_view page = next;
+        if (page.fault == TQ_FAULT_BLOCK)
+            return tq_make_fault(page.fault, chunk->request, page.entry);
+        if (index == own.end) {
+            next.values.data = NULL;
+        } else if (!step_to_twin(chunk, walk.sealed, &next_place, &next)) {
             next_place = place_at(&walk, (int)index);
             next = tq_view_at(chunk->batch, *chunk->sequence, chunk->request, chunk->kv_head,
                               next_place);
-            if (chunk->sequence->pages) prefetch_entry(chunk, next_place.position);
         }
-        if (page.fault == TQ_FAULT_BLOCK)
-            return tq_make_fault(page.fault, chunk->request, page.entry);
         tq_tokens tokens;
         tq_point_at_page(chunk, &page, next.values.data, place, &tokens);
         const tq_fault fault = attend_to(chunk, &tokens);
         if (fault) return fault;
-        place = next_place;
-        page = next;
     }
     return 0;
 }
