@@ -1,10 +1,14 @@
 /* Sealing rows that were codes before, so that they gain no error a second time. A decoded row
  * finds its old codes again if it is taken about its old means, so all depends on those. */
+#include <math.h>
 #include <string.h>
 
 #include "api/checks.h"
 #include "backend/describe.h"
 #include "platform/float_mode.h"
+
+#define MOST_ROUNDS 12
+#define LEAST_GAIN 0.9
 
 /* One side of one head's page. */
 typedef struct side_job {
@@ -136,14 +140,32 @@ static void correct_means(const side_job *job, bool is_fine) {
     }
 }
 
+/* Of the rows that the page does not hold yet. */
+static double error_left(const side_job *job) {
+    double error = 0;
+    for (int row = 0; row < TQ_PAGE; row++) {
+        if (is_held(job, row)) continue;
+        for (int i = row * job->dim; i < (row + 1) * job->dim; i++) {
+            error += (double)(job->rows[i] - job->decoded[i]) * (job->rows[i] - job->decoded[i]);
+        }
+    }
+    return error;
+}
+
 /* The mean of decoded rows is a little off the one that they were stored about: too little to
- * change a code, so a first sealing finds the codes, and shows by how much. */
+ * change most codes, so a first sealing finds those, and shows by how much. One correction is
+ * enough unless a few short values have set the mean. Rows that never were codes gain nothing. */
 static tq_status recover(const side_job *job, tq_error *error) {
     TQ_TRY(encode(tq_seal_tiled, job, 0, TQ_PAGE, error));
     TQ_TRY(decode(job, error));
-    correct_means(job, false);
-    TQ_TRY(encode(tq_replace_tiled_rows, job, 0, TQ_PAGE, error));
-    TQ_TRY(decode(job, error));
+    double before = INFINITY, left = INFINITY;
+    for (int round = 0; round < MOST_ROUNDS && left > 0 && left <= LEAST_GAIN * before; round++) {
+        correct_means(job, false);
+        TQ_TRY(encode(tq_replace_tiled_rows, job, 0, TQ_PAGE, error));
+        TQ_TRY(decode(job, error));
+        before = left;
+        left = error_left(job);
+    }
     correct_means(job, true);
     return TQ_OK;
 }

@@ -45,7 +45,8 @@ static void *decoded(workspace *space, const tq_seal_tiled_args *sealed, bool ke
 static void resealing_recovers_a_page_from_its_float16_rows(workspace *space) {
     for (size_t i = 0; i < 2 * COUNT_OF(FORMATS); i++) {
         const bool keys = i % 2;
-        const float *rows = rows_about(space, 2, i);
+        float *rows = rows_about(space, 2, i);
+        for (int c = 0; c < 3 * DIM; c++) rows[c] /= 5; /* the shortest values set their mean */
         tq_seal_tiled_args old = new_pages(space, FORMATS[i / 2]),
                            new = new_pages(space, FORMATS[i / 2]);
         MUST(tq_seal_tiled, space->context, with_rows(&old, rows, TQ_FORMAT_F32), NULL);
