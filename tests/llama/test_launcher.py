@@ -274,6 +274,7 @@ def test_a_tree_that_breaks_an_assumption_is_refused(tmp_path):
         ("llama-server", "CUDA0 TQ", "-ctk q8_0 []", "with layers on CUDA0 it changes nothing"),
         ("llama-quantize", "", "-ctk q8_0 []", "does not list the plug-in"),
         ("ollama serve", "TQ", "serve -ctk q8_0 []", "Ollama exports none"),
+        ("llama update", "TQ", "update -ctk q8_0 []", "runs unchanged"),
         ("llama serve", "TQ", "serve -fa 1 -ngl 999 -dev TQ [set]", "takes the place"),
     ],
 )

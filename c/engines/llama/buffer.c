@@ -20,7 +20,7 @@ typedef struct arena {
     int64_t cells;
     int64_t key_tensors;
     layer **layers;
-    int64_t layer_count;
+    size_t layer_count;
     history *history;
     bool is_announced;
 } arena;
@@ -36,7 +36,7 @@ void announce_cache(const tensor *t) {
     if (a->is_announced || a->widths.is_measuring) return;
     a->is_announced = true;
     int64_t compressed = 0, code_bytes = 0, row_bytes = 0; /* of a page, in all the layers */
-    for (int64_t i = 0; i < a->layer_count; i++) {
+    for (size_t i = 0; i < a->layer_count; i++) {
         const layer *l = a->layers[i];
         if (!is_compressed(l)) continue;
         compressed++;
@@ -65,8 +65,8 @@ static enum ggml_status add_layer(host_buffer *buffer, int64_t index, tensor *ke
     arena *a = arena_of(buffer);
     if (!open_widths(&a->widths)) return HOST_FAILED;
     if (!has_widths(&a->widths, index) || keys->ne[1] % PAGE != 0) return HOST_SUCCESS;
-    if (a->layer_count > 0 && (keys->ne[1] != a->layers[0]->stream_pages * PAGE ||
-                               keys->ne[2] != a->layers[0]->stream_count)) {
+    if (a->layer_count != 0 && (keys->ne[1] != a->layers[0]->stream_pages * PAGE ||
+                                keys->ne[2] != a->layers[0]->stream_count)) {
         return HOST_SUCCESS; /* it cannot share the history */
     }
     if (keys->type != HOST_F16 || values->type != HOST_F16) {
@@ -78,8 +78,7 @@ static enum ggml_status add_layer(host_buffer *buffer, int64_t index, tensor *ke
 
     if (!a->history) a->history = create_history(keys->ne[2], keys->ne[1]);
     if (!a->history) return HOST_NO_MEMORY;
-    layer **layers =
-        (layer **)realloc((void *)a->layers, (size_t)(a->layer_count + 1) * sizeof *layers);
+    layer **layers = (layer **)realloc((void *)a->layers, (a->layer_count + 1) * sizeof *layers);
     if (!layers) return HOST_NO_MEMORY;
     a->layers = layers;
     layer *added =
@@ -169,7 +168,7 @@ static bool copy_tensor(host_buffer *buffer, const tensor *from, tensor *to) {
 
 static void clear_buffer(host_buffer *buffer, uint8_t value) {
     arena *a = arena_of(buffer);
-    for (int64_t i = 0; i < a->layer_count; i++) {
+    for (size_t i = 0; i < a->layer_count; i++) {
         for (int64_t s = 0; s < a->layers[i]->stream_count; s++) keep_pages(a->layers[i], s, 0);
     }
     give_back(a->base, a->bytes);
@@ -182,7 +181,7 @@ static void *base_of(host_buffer *buffer) { return arena_of(buffer)->base; }
 
 static void free_buffer(host_buffer *buffer) {
     arena *a = arena_of(buffer);
-    for (int64_t i = 0; i < a->layer_count; i++) destroy_layer(a->layers[i]);
+    for (size_t i = 0; i < a->layer_count; i++) destroy_layer(a->layers[i]);
     free((void *)a->layers);
     destroy_history(a->history);
     close_widths(&a->widths);

@@ -29,7 +29,9 @@ static int list_open(int descriptors[MOST_FILES], uint64_t *sum) {
     int count = 0;
     *sum = 0;
     DIR *folder = opendir(DESCRIPTORS);
-    for (const struct dirent *entry; folder && count < MOST_FILES && (entry = readdir(folder));) {
+    while (folder && count < MOST_FILES) {
+        const struct dirent *entry = readdir(folder);
+        if (!entry) break;
         const int descriptor = (int)strtol(entry->d_name, NULL, 10);
         struct stat status;
         if (entry->d_name[0] == '.' || !is_gguf(descriptor, &status)) continue;

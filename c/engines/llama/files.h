@@ -27,6 +27,7 @@ void free_model_files(model_files *files);
 /* FNV-1a, and then a mixing of its bits, without which changes cancel in a sum of digests. */
 static inline uint64_t digest(uint64_t so_far, const void *data, size_t bytes) {
     for (size_t i = 0; i < bytes; i++) {
+        /* NOLINTNEXTLINE(clang-analyzer-core.UndefinedBinaryOperatorResult): bytes of words */
         so_far = (so_far ^ ((const uint8_t *)data)[i]) * 0x100000001B3;
     }
     so_far = (so_far ^ so_far >> 32) * 0x9E3779B97F4A7C15;

@@ -76,7 +76,7 @@ history *create_history(int64_t streams, int64_t stream_cells) {
 
 void destroy_history(history *h) {
     if (!h) return;
-    for (int64_t i = 0; i < h->stream_count; i++) {
+    for (int64_t i = 0; h->streams && i < h->stream_count; i++) {
         free(h->streams[i].cells);
         free(h->streams[i].has_sinks);
         free(h->streams[i].is_held);
@@ -160,7 +160,8 @@ static conversation *start_conversation(const history *h, stream_history *s) {
     for (conversation *c = oldest; c < s->conversations + s->count; c++) {
         if (last_use(s, c) < last_use(s, oldest)) oldest = c;
     }
-    const bool is_needed = s->count < IDLE_CONVERSATIONS || last_use(s, oldest) > s->step_time;
+    const int64_t used = last_use(s, oldest);
+    const bool is_needed = used > s->step_time || (used > 0 && s->count < IDLE_CONVERSATIONS);
     const bool adds =
         s->count == 0 || (h->stream_count == 1 && is_needed && s->count < MOST_CONVERSATIONS);
     conversation *started = adds ? &s->conversations[s->count++] : oldest;

@@ -57,9 +57,10 @@ static const char *text_setting(const host_gguf *header, const char *name, const
 }
 
 static void read_settings(const host_gguf *header, const char *path, identity *id) {
-    const char *slash = strrchr(path, '/');
+    const char *slash = strrchr(path, '/'), *file = slash ? slash + 1 : path;
+    const bool is_named = strstr(file, ".gguf") != NULL; /* a download cache names it by its hash */
     (void)snprintf(id->name, sizeof id->name, "%s",
-                   text_setting(header, "general.name", slash ? slash + 1 : path));
+                   is_named ? file : text_setting(header, "general.name", file));
     for (char *c = id->name; *c; c++) {
         if (*c < ' ' || *c > '~' || *c == '"' || *c == '\\') *c = '?'; /* it goes into JSON */
     }

@@ -122,7 +122,7 @@ void notice_loading(host_device *device) {
 }
 
 const model *newest_model(void) {
-    if (!main_model) add_model(NULL, NULL);
+    if (!newest) add_model(NULL, NULL);
     files_being_loaded = 0;
     return newest;
 }

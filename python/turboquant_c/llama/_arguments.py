@@ -1,6 +1,7 @@
 """The command line of one of llama.cpp's programs. Only the flags that place its cache matter."""
 
 import os
+import re
 import shutil
 from collections.abc import Sequence
 from itertools import takewhile
@@ -40,8 +41,7 @@ _TEXT_FLAGS = "-p", "--prompt", "-sys", "--system-prompt", "-r", "--reverse-prom
 
 
 def _is_llama_program(word: str) -> bool:
-    name = Path(word).name
-    return (name == "llama" or name.startswith("llama-")) and shutil.which(word) is not None
+    return bool(re.fullmatch(r"llama(-[a-z-]+)?", Path(word).name) and shutil.which(word))
 
 
 class Command:
@@ -93,7 +93,7 @@ def use_the_plugin(command: Command) -> None:
         say(f"the plug-in takes the place of {' '.join(replaced)}: --bits sets the cache's size")
     for option in *CACHE_TYPES, DRAFT_LAYERS:
         command.remove(option)
-    is_bench = command.program == "llama-bench" or command.start[-1] == "bench"
+    is_bench = "llama-bench" in command.program or command.start[-1] == "bench"
     command.remove(NO_OFFLOAD, has_value=is_bench)
     command.set(DEVICES, DEVICE)
     command.set(GPU_LAYERS, 999)

@@ -37,7 +37,8 @@ def _list_devices(command: Command) -> list[str]:
         text=True,
         errors="replace",
     )
-    if reasons := re.findall(r"^turboquant: error: (.*)", run.stderr, re.MULTILINE):
+    ours = re.findall(r"turboquant: error: (.*)", run.stderr)
+    if reasons := ours or re.findall(r"failed to load .*libggml-turboquant.*", run.stderr):
         raise ValueError("; ".join(dict.fromkeys(reasons)))
     return re.findall(r"^ +(\S+): .*\([1-9]\d* MiB, ", run.stdout, re.MULTILINE)
 
@@ -50,7 +51,8 @@ def _execute(words: Sequence[str], environment: Mapping[str, str]) -> NoReturn:
 def _reason_to_stand_aside(command: Command) -> str | None:
     if command.program == "ollama":
         return "Ollama exports none of llama.cpp's functions to a plug-in, so it runs unchanged"
-    devices = _list_devices(command)
+    is_update = command.start[-1] == "update"  # which ignores its flags, and so would run twice
+    devices = [] if is_update else _list_devices(command)
     if _plugin.DEVICE not in devices:
         return f"{command.program} does not list the plug-in as a device, so it runs unchanged"
     gpus = [x for x in (*devices, command.value(_arguments.REMOTE)) if x and x != _plugin.DEVICE]
