@@ -4,36 +4,88 @@ It stands apart from turboquant_c so that nothing of that is loaded until `tqc` 
 """
 
 import sys
-from contextlib import suppress
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from functools import cache, wraps
 from importlib import metadata
 from typing import Any
 
 CACHE_DTYPE = "tqc"
-SUPPORTED = "0.35"  # the hooks that the back end uses change with each minor version
+TESTED = ("0.35", "0.36")  # any other release is checked at start-up
 
 
-def check_version() -> None:
+def installed_version() -> str:
     try:
-        found = metadata.version("vllm")
+        return metadata.version("vllm")
     except metadata.PackageNotFoundError:
         raise ImportError("vLLM is not installed: pip install 'turboquant-c[vllm]'") from None
-    if not found.startswith(f"{SUPPORTED}."):
+
+
+def is_tested() -> bool:
+    return ".".join(installed_version().split(".")[:2]) in TESTED
+
+
+@contextmanager
+def naming_changes() -> Iterator[None]:
+    """Under a release that has not been tested, says that a missing name or the like is its."""
+    tested = is_tested()
+    try:
+        yield
+    except (ImportError, AttributeError, TypeError, KeyError, RuntimeError) as error:
+        if tested:
+            raise
         raise ImportError(
-            f"--kv-cache-dtype {CACHE_DTYPE} needs vLLM {SUPPORTED}, not {found}: "
-            f"pip install 'vllm=={SUPPORTED}.*'"
-        )
+            f"--kv-cache-dtype {CACHE_DTYPE} does not work with vLLM {installed_version()}: "
+            f"{error}. It is tested with {' and '.join(TESTED)}: "
+            f"pip install 'vllm=={TESTED[-1]}.*'"
+        ) from error
 
 
 def register() -> None:
     try:
-        check_version()
+        with naming_changes():
+            _add_hooks()
+            _add_names()
     except ImportError:
         if any(word.rpartition("=")[2] == CACHE_DTYPE for word in sys.argv[1:]):
             raise
-        with suppress(Exception):  # if the hooks are still there, choosing it names the version
-            _add_names()
-    else:
-        _add_names()
+
+
+@cache
+def _add_hooks() -> None:
+    """vLLM gives a back end no call in its engine or its server. These do nothing for others."""
+    from vllm.v1.executor.abstract import Executor
+    from vllm.v1.metrics.loggers import StatLoggerManager
+
+    _call_before(Executor, "get_kv_cache_layer_configs", _set_up)
+    _call_before(StatLoggerManager, "record", _publish)
+
+
+def _call_before(owner: type, name: str, hook: Callable[..., None]) -> None:
+    method = getattr(owner, name)
+
+    @wraps(method)
+    def hooked(*arguments: Any, **keywords: Any) -> Any:
+        hook(*arguments, **keywords)
+        return method(*arguments, **keywords)
+
+    setattr(owner, name, hooked)
+
+
+def _set_up(executor: Any) -> None:
+    if executor.vllm_config.cache_config.cache_dtype == CACHE_DTYPE:
+        with naming_changes():
+            from turboquant_c.vllm._engine import set_up_engine
+
+            set_up_engine(executor)
+
+
+def _publish(_: Any, scheduler_stats: Any = None, *others: Any, **keywords: Any) -> None:
+    if report := (getattr(scheduler_stats, "kv_connector_stats", None) or {}).get(CACHE_DTYPE):
+        from turboquant_c.vllm._metrics import publish
+
+        scheduler_stats.kv_connector_stats = None
+        publish(report, keywords.get("engine_idx") or 0)
 
 
 def _add_names() -> None:

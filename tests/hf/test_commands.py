@@ -9,7 +9,7 @@ from command_line import read_json
 from tiny_models import tiny
 
 from turboquant_c._extras import needs_extra
-from turboquant_c.measure import speed
+from turboquant_c.measure import checkpoints, speed
 
 GIB = 1 << 30
 
@@ -221,6 +221,13 @@ def test_mistake_gets_one_line(command, tmp_path, line, message):
     assert status != 0
     assert message in err
     assert err.count("\n") == 1
+
+
+def test_quantized_weights_that_do_not_load_name_the_way_out(tmp_path):
+    (tmp_path / "config.json").write_text('{"quantization_config": {"quant_method": "awq"}}')
+    refusal = pytest.raises(ValueError, match=r"no kernels\. The profile of the unquantized model")
+    with refusal, checkpoints.reading(str(tmp_path), "weights"):
+        raise ImportError("no kernels")
 
 
 @pytest.mark.parametrize(

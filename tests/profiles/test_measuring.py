@@ -9,6 +9,7 @@ import pytest
 
 import turboquant_c as tq
 from oracle import profiles as oracle
+from turboquant_c._profiles.pairing import Pairing, pairing_of_shift
 
 CASES = {
     "plain": (2048, {}),
@@ -185,3 +186,26 @@ def test_the_text_is_long_enough_for_a_token_a_word():
         tq.measuring_tokens(str.encode, 255)
     with pytest.raises(ValueError, match="only 1 tokens"):
         tq.measuring_tokens(lambda text: [0])
+
+
+@pytest.mark.parametrize(
+    "pairing",
+    [Pairing("half", 64), Pairing("half", 16), Pairing("interleaved", 32, 32), None],
+    ids=str,
+)
+def test_the_pairing_shows_in_keys_at_two_positions(pairing, rng):
+    """In bfloat16, where the slowest channels hardly move. None is for learned positions."""
+    keys = rng.standard_normal((64, 64)) * rng.uniform(0.1, 10, 64) + rng.standard_normal(64)
+    turned = keys + rng.standard_normal(keys.shape) * (pairing is None)
+    if pairing:
+        pairs = np.arange(pairing.dim // 2)
+        x, y = (
+            (pairs, pairs + len(pairs)) if pairing.style == "half" else (2 * pairs, 2 * pairs + 1)
+        )
+        x, y = x + pairing.start, y + pairing.start
+        angles = np.outer(32 * np.arange(64), 1e6 ** (-pairs / len(pairs)))
+        points = (keys[:, x] + 1j * keys[:, y]) * np.exp(1j * angles)
+        turned[:, x], turned[:, y] = points.real, points.imag
+    keys, turned = (x.astype(ml_dtypes.bfloat16).astype(np.float32) for x in (keys, turned))
+    assert pairing_of_shift(keys, turned) == pairing
+    assert pairing_of_shift(keys, keys) is None

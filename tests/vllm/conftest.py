@@ -4,6 +4,8 @@ from importlib.util import find_spec
 
 import pytest
 
+import turboquant_c as tq
+
 collect_ignore_glob = [] if find_spec("cpu_rig") else ["test_*.py"]
 
 
@@ -21,3 +23,15 @@ def llama(tmp_path_factory):
     from served_models import TinyModel
 
     return TinyModel(tmp_path_factory.mktemp("llama"), "llama")
+
+
+@pytest.fixture
+def kept(tmp_path, monkeypatch):
+    """Gives the one profile that has been measured."""
+
+    def load():
+        (path,) = tmp_path.glob("kept/profiles/*.tqp")
+        return tq.Profile.load(path)
+
+    monkeypatch.setenv("TURBOQUANT_CACHE", str(tmp_path / "kept"))
+    return load

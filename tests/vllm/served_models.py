@@ -1,6 +1,8 @@
 """Tiny models in folders, their profiles, and the logits that transformers gives for them."""
 
+import sys
 from contextlib import contextmanager
+from types import SimpleNamespace
 from unittest import mock
 
 import numpy as np
@@ -9,6 +11,7 @@ import torch
 import transformers
 
 import oracle
+import turboquant_c as tq
 from turboquant_c import hf
 
 VOCABULARY = 256
@@ -106,6 +109,42 @@ class TinyModel:
         )
         oracle.assert_accurate(np.concatenate(log_probabilities), cached, exact, floor=0)
 
+    @torch.no_grad()
+    def read(self, output, lent=(), resumed=0, earlier=None):
+        """transformers' own attention, over each token's sealed and exact rows. A mask says which
+        of the two a query sees. `earlier` has the pages that a request has resumed on."""
+        ids = [*output.prompt_token_ids, *output.outputs[0].token_ids[:-1]]
+        positions = torch.arange(len(ids))
+        sealed_until = 4 + ((positions - 260) // 128).clamp(min=resumed // 128) * 128
+        for first, end in lent:
+            sealed_until[first:end] = min(int(sealed_until[first]), first)
+        sees_sealed, pages = positions < sealed_until[:, None], {}
+        modeling = sys.modules[type(self.model).__module__]
+        eager = modeling.eager_attention_forward
+
+        def attention(module, q, k, v, mask, **options):
+            if 0 < (self.profile.measured_with(module.layer_idx)["sliding_window"] or 0) <= 256:
+                return eager(module, q, k, v, mask, **options)  # it seals nothing
+            layer = self.profile.layers[module.layer_idx]
+            cache = tq.KVCache(2, 64, profile=layer, min_tokens=0, window_dtype="float32")
+            cache.append(k[0], v[0])
+            rows = pages[module] = torch.stack([torch.as_tensor(x) for x in cache.decode()])
+            if earlier:
+                rows[:, :, : resumed + 4] = earlier.pages[module][:, :, : resumed + 4]
+            mask = torch.cat([mask.where(x, -torch.inf) for x in (sees_sealed, ~sees_sealed)], -1)
+            k, v = torch.cat([rows[:, None], torch.stack([k, v])], -2)
+            return eager(module, q, k, v, mask, **options)
+
+        with mock.patch.object(modeling, "eager_attention_forward", attention):
+            logits = self.model(torch.tensor([ids])).logits[0, len(output.prompt_token_ids) - 1 :]
+        return SimpleNamespace(pages=pages, logprobs=logits.double().log_softmax(-1).numpy())
+
+    def assert_read(self, output, **how):
+        answer = output.outputs[0]
+        found = [[row[i].logprob for i in range(VOCABULARY)] for row in answer.logprobs]
+        exact = self._log_probabilities(output.prompt_token_ids, answer.token_ids, False)
+        oracle.assert_accurate(np.array(found), self.read(output, **how).logprobs, exact, floor=0)
+
     def assert_outputs(self, outputs):
         """For what `generate` gives."""
         answers = [output.outputs[0] for output in outputs]
@@ -116,8 +155,38 @@ class TinyModel:
         )
 
 
+def assert_same_profile(found, expected, tolerance=2**-7):
+    """By default, to a step of the bfloat16 that balances are stored in."""
+
+    def choices(profile):
+        widths = [[(head.keys, head.values) for head in layer.heads] for layer in profile.layers]
+        return widths, [profile.measured_with(index) for index in range(LAYERS)]
+
+    def numbers(profile):
+        heads = (head for layer in profile.layers for head in layer.heads)
+        return [(head.spread, head.reach, *head.balance) for head in heads]
+
+    np.testing.assert_equal(choices(found), choices(expected))
+    np.testing.assert_allclose(numbers(found), numbers(expected), rtol=tolerance)
+
+
+def spoil_a_key(worker, position):
+    """From now on, in the first layer, and only in a request that has the token 0 there."""
+    from turboquant_c.vllm._attention import own_layers
+
+    def spoiled(layer, q, k, *others, **keywords):
+        inputs, k = worker.model_runner.input_buffers, k.clone()
+        k[((inputs.positions == position) & (inputs.input_ids == 0))[: len(k)], 0] = torch.nan
+        return type(impl).forward(impl, layer, q, k, *others, **keywords)
+
+    impl = next(iter(own_layers(worker.vllm_config).values())).impl
+    if worker.rank == worker.parallel_config.tensor_parallel_size - 1:
+        impl.forward = spoiled
+    worker.spoiled = impl
+
+
 def random_prompt(rng, length):
-    return rng.integers(VOCABULARY, size=length).tolist()
+    return rng.integers(1, VOCABULARY, size=length).tolist()
 
 
 def generate(llm, prompts, tokens):

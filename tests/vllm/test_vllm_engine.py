@@ -1,14 +1,20 @@
 """One engine, with little memory and n-gram drafts. Its pages are checked after every step."""
 
 from collections import Counter, defaultdict
+from functools import partial
 
+import prometheus_client
 import pytest
 import torch
-from served_models import LAYERS, VOCABULARY, generate, random_prompt
+from served_models import LAYERS, VOCABULARY, generate, random_prompt, spoil_a_key
+from vllm import SamplingParams
 from vllm.forward_context import get_forward_context
 
 import turboquant_c as tq
-from turboquant_c.vllm._attention import PagedAttention
+from turboquant_c.vllm import _lending, _metrics
+from turboquant_c.vllm._attention import PagedAttention, own_layers
+from turboquant_c.vllm._groups import FIRST_WINDOW, TableBuilder
+from turboquant_c.vllm._self_check import ChangedError, check_release
 
 PAGE = tq.PAGE_TOKENS
 BLOCKS = 1 + 5 * (3 + 3 + 4)  # the null block, and the prompts of the preemption in five groups
@@ -24,16 +30,19 @@ class Witness:
         self.steps = []  # of the first layer: each request's first position and length
 
     def see(self, impl, index, key, value, requests):
-        table = get_forward_context().attn_metadata[impl.pages.group.name].tolist()
+        tables = get_forward_context().attn_metadata
+        resumed = tables[FIRST_WINDOW].resumed.tolist()
+        table = zip(tables[impl.pages.group.name].blocks.tolist(), resumed, strict=True)
         starts, lengths = requests.starts.tolist(), requests.lengths.tolist()
         batch = [x for x in zip(table, starts, starts[1:], lengths, strict=False) if x[2] > x[1]]
         rows = torch.stack([key, value], 1)
-        for blocks, start, end, length in batch:
+        for (blocks, resumed), start, end, length in batch:
             for position, row in enumerate(rows[start:end], length - (end - start)):
-                self.tokens[index, blocks[position // PAGE]][position % PAGE] = row
+                if not resumed or position >= resumed + 4:  # or its page is sealed already
+                    self.tokens[index, blocks[position // PAGE]][position % PAGE] = row
             if index == 0:
                 self.steps.append((length - (end - start), length))
-        for blocks, _, _, length in batch:
+        for (blocks, _), _, _, length in batch:
             self._compare(impl, index, blocks[: -(-length // PAGE)], length)
 
     def _compare(self, impl, index, blocks, length):
@@ -95,6 +104,16 @@ def test_a_prefix_hit(llm, llama, witness, rng):
     llama.assert_outputs(outputs)
 
 
+def test_a_second_question_needs_only_the_pages_of_its_document(llm, llama, witness, rng):
+    document = random_prompt(rng, 520)
+    questions = [document + random_prompt(rng, 400) for _ in range(3)]
+    first, second, third = (generate(llm, [question], 8)[0] for question in questions)
+    assert [x.num_cached_tokens for x in (first, second, third)] == [0, 512 - 384, 512]
+    assert witness.pages
+    for output in second, third:
+        llama.assert_read(output, resumed=128, earlier=llama.read(first))
+
+
 def test_a_preemption(llm, llama, witness, rng):
     """The pool has room for the prompts, but not for the blocks that the answers then begin."""
     before = counters(llm)
@@ -112,6 +131,153 @@ def test_rejected_drafts(llm, llama, witness, rng):
     assert any(resumed < 516 <= drafted for (_, drafted), (resumed, _) in steps)
     assert witness.pages
     llama.assert_outputs(outputs)
+
+
+@pytest.fixture
+def nan_at_200(llm):
+    assert llm.reset_prefix_cache()
+    llm.collective_rpc(spoil_a_key, args=(200,))
+    yield
+    llm.collective_rpc(lambda worker: delattr(worker.spoiled, "forward"))
+
+
+def test_a_nan_fails_one_request_and_leaves_nothing_behind(llm, llama, nan_at_200, rng):
+    """In one step: a request with drafts, the bad one, and one that shares its first block."""
+    shared = random_prompt(rng, 200)
+    prompts = [[1, 2, 3] * 3, [*shared, 0, *random_prompt(rng, 70)], [*shared[:130], 1, 2]]
+    before = counters(llm)
+    decoding, bad, sharing = generate(llm, prompts, 4)
+    assert (bad.outputs[0].finish_reason, list(bad.outputs[0].token_ids)) == ("error", [])
+    assert (counters(llm) - before)["vllm:num_preemptions"] == 1
+    (later,) = generate(llm, [[*shared, 1, *random_prompt(rng, 500)]], 4)
+    llama.assert_outputs([decoding, sharing, later])
+
+
+def test_a_nan_among_drafts_fails_its_own_request(llm, llama, nan_at_200, rng):
+    """vLLM's own count of NaNs has a row for each draft, and would name another request."""
+    prompts = [[5, 6] * 4, [1, 2, 3] * 3, [*random_prompt(rng, 198), 7]]
+    forced = SamplingParams(max_tokens=6, allowed_token_ids=[0])
+    fine = SamplingParams(max_tokens=6, allowed_token_ids=[1])
+    requests = [{"prompt_token_ids": x} for x in prompts]
+    outputs = llm.generate(requests, [fine, fine, forced], use_tqdm=False)
+    assert [x.outputs[0].finish_reason for x in outputs] == ["length", "length", "error"]
+
+
+def test_an_aborted_request_leaves_no_bad_block(llm, nan_at_200, monkeypatch, rng):
+    core, prompt = llm.llm_engine.engine_core.engine_core, [*random_prompt(rng, 200), 0] + [1] * 90
+    with monkeypatch.context() as patch:
+        abort = partial(llm.llm_engine.abort_request, ["doomed"])
+        patch.setattr(core, "_process_aborts_queue", abort)  # between a step and its outputs
+        llm.llm_engine.add_request("doomed", {"prompt_token_ids": prompt}, SamplingParams())
+        while core.scheduler.has_requests() or core.batch_queue:
+            llm.llm_engine.step()
+    assert generate(llm, [prompt], 1)[0].outputs[0].finish_reason == "error"
+
+
+def varlen_attention(q, k, v, *, cu_seqlens_q, cu_seqlens_k, causal, softmax_scale, **options):
+    """vLLM's `flash_attn_varlen_func` for one sequence, on torch's kernel for CPUs."""
+    assert options == {"max_seqlen_q": len(q), "max_seqlen_k": len(k), "return_softmax_lse": True}
+    assert (cu_seqlens_q.tolist(), cu_seqlens_k.tolist()) == ([0, len(q)], [0, len(k)])
+    output, lse = torch.ops.aten._scaled_dot_product_flash_attention_for_cpu(
+        *(x.transpose(0, 1)[None] for x in (q, k, v)), is_causal=causal, scale=softmax_scale
+    )
+    return output[0].transpose(0, 1), lse[0]
+
+
+@pytest.fixture
+def lent(llm, monkeypatch):
+    """The number of keys in each call of the engine's attention."""
+    calls = []
+
+    def kernel(q, k, *arguments, **keywords):
+        calls.append(len(k))
+        return varlen_attention(q, k, *arguments, **keywords)
+
+    monkeypatch.setattr(_lending, "LEAST_TOKENS", 40)
+    monkeypatch.setattr(_lending, "SCRATCH_BYTES", 200 * 2 * 2 * 64 * 4)
+    for layer in own_layers(llm.llm_engine.vllm_config).values():
+        flash = partial(_lending.flash_attention, kernel, {"softmax_scale": layer.impl.scale})
+        monkeypatch.setattr(layer.impl, "lender", _lending.Lender(layer.impl.paged, flash))
+    return calls
+
+
+def test_prompts_are_lent_beside_requests_that_decode(llm, llama, witness, lent, rng):
+    def lent_steps():
+        steps, witness.steps = witness.steps, []
+        return [(first, end) for first, end in steps if end - first >= 40]
+
+    document = random_prompt(rng, 650)
+    short, long = generate(llm, [random_prompt(rng, 5), document + random_prompt(rng, 200)], 8)
+    chunks = lent_steps()
+    assert (len(chunks), lent.count(200)) == (3, 3 * LAYERS)  # 200 tokens fill the scratch
+    assert list(short.outputs[0].token_ids) == llama.read(short).logprobs.argmax(-1).tolist()
+    llama.assert_read(long, lent=chunks)
+
+    (resumed,) = generate(llm, [document + random_prompt(rng, 100)], 8)
+    llama.assert_read(resumed, lent=lent_steps(), resumed=256, earlier=llama.read(long, chunks))
+
+
+def test_vllm_counts_the_scratch_of_a_lent_prompt(llm, lent, monkeypatch, rng):
+    def peak(function):
+        with torch.profiler.profile(profile_memory=True) as profiler:
+            function()
+        events = profiler.profiler.kineto_results.events()
+        events = sorted((x for x in events if x.name() == "[memory]"), key=lambda x: x.start_ns())
+        return int(torch.tensor([x.nbytes() for x in events]).cumsum(0).max())
+
+    peaks, forward = [], PagedAttention.forward
+
+    def measured(impl, layer, *rows, **keywords):
+        counted = peak(partial(forward, impl, layer, *rows[:4], None, **keywords))
+        peaks.append((peak(partial(forward, impl, layer, *rows, **keywords)), counted))
+
+    monkeypatch.setattr(PagedAttention, "forward", measured)
+    generate(llm, [random_prompt(rng, 900)], 1)
+    used, counted = max(peaks)
+    assert counted / 2 < used <= counted
+
+
+def test_metrics_count_pages_and_warn_of_a_profile_that_does_not_fit(llm, llama, monkeypatch, rng):
+    def metrics():
+        families = (x for x in prometheus_client.REGISTRY.collect() if x.name.startswith("tqc:"))
+        return Counter({x.name[4:]: x.value for family in families for x in family.samples})
+
+    def news(tokens):
+        before = metrics()
+        generate(llm, [random_prompt(rng, tokens)], 1)
+        return [(metrics() - before)[f"{name}_total"] for name in names]
+
+    names, heads = ("sealed_pages", "checked_pages", "pages_over_limit"), 2 * LAYERS
+    monkeypatch.setattr(_metrics, "CHECK_SECONDS", 0)
+    tally = llm.llm_engine.engine_core.engine_core.scheduler._tally
+    for name in "_totals", "_reported":
+        monkeypatch.setattr(tally, name, Counter())
+    assert [news(387)[0], news(388)[:2]] == [0, [heads, heads]]
+    assert metrics()["bits_per_value"] == llama.profile.bits_per_value
+
+    def with_larger_keys(impl, layer, q, k, *others, **keywords):
+        return forward(impl, layer, q, 50 * k, *others, **keywords)
+
+    forward = PagedAttention.forward
+    monkeypatch.setattr(PagedAttention, "forward", with_larger_keys)
+    with pytest.warns(match="of the sealed pages may err") as warnings:
+        assert news(900) == [5 * heads] * 3
+    assert len(warnings) == 1
+
+
+def test_the_check_of_an_untested_release_finds_a_wrong_table(llm, monkeypatch):
+    def mixed_up(builder, *arguments, **keywords):
+        table = build(builder, *arguments, **keywords)
+        is_pages = "tqc.pages.0" in builder.layer_names
+        return (
+            table._replace(blocks=table.blocks[:, [0, 1, 2, 3, 3, 3, 6, 7]]) if is_pages else table
+        )
+
+    core, build = llm.llm_engine.engine_core.engine_core, TableBuilder.build
+    assert llm.reset_prefix_cache()
+    monkeypatch.setattr(TableBuilder, "build", mixed_up)
+    with pytest.raises(ChangedError, match="attention is wrong for the made-up request tqc-long"):
+        check_release(core.scheduler, core.model_executor)
 
 
 def test_a_dummy_batch_touches_no_block(llm, witness):

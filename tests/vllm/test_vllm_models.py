@@ -1,19 +1,29 @@
 """Other kinds of attention, two pipeline stages, and what is refused at start-up."""
 
-import json
-import shutil
-from pathlib import Path
+from importlib import metadata
+from unittest import mock
 
 import pytest
 import torch
-from served_models import LAYERS, TinyModel, generate, random_prompt
+from served_models import (
+    LAYERS,
+    TinyModel,
+    assert_same_profile,
+    generate,
+    random_prompt,
+    spoil_a_key,
+)
 
+import turboquant_c as tq
+import turboquant_c_vllm
 from turboquant_c import hf
-from turboquant_c.vllm._attention import FaultWatch
-from turboquant_c.vllm._checkpoint import Checkpoint
+from turboquant_c.vllm._failures import Faults
+from turboquant_c.vllm._identity import attention_matrices, weights_digest
+from turboquant_c.vllm._prefixes import WindowManager
 from turboquant_c.vllm._support import check_layer_arguments
 
 BAD_BLOCK = (14 << 60) - 2**64  # a fault word of c/format/faults.h, as an int64
+ROPE = {"rope_type": "default", "rope_theta": 50.0}
 SLIDING = ["sliding_attention", "full_attention"] * (LAYERS // 2)
 
 
@@ -24,25 +34,43 @@ SLIDING = ["sliding_attention", "full_attention"] * (LAYERS // 2)
         ("granite_swa", {"sliding_window": 100, "attention_multiplier": 0.1}),  # has sink logits
     ],
 )
-def test_sliding_windows_softcap_and_sink_logits(kind, settings, tmp_path, rng):
+def test_sliding_windows_softcap_and_sink_logits(kind, settings, tmp_path, kept, rng):
     model = TinyModel(tmp_path, kind, layer_types=SLIDING, **settings)
-    with model.engine() as llm:
-        model.assert_outputs(generate(llm, [random_prompt(rng, n) for n in (900, 640)], 6))
+    no_window_is_kept = mock.patch.object(WindowManager, "cache_blocks")
+    with model.engine(additional_config={}) as llm, no_window_is_kept:
+        assert_same_profile(kept(), model.profile)
+        prompts = [random_prompt(rng, n) for n in (900, 640)]
+        with model.with_profile(kept()):
+            model.assert_outputs(outputs := generate(llm, prompts, 6))
+            (resumed,) = generate(llm, [prompts[0] + random_prompt(rng, 9)], 8)
+            assert resumed.num_cached_tokens == 896 - 384
+            model.assert_read(resumed, resumed=896 - 384, earlier=model.read(outputs[0]))
 
 
-def test_two_pipeline_stages_give_the_logits_of_one(llama, rng):
-    with llama.engine(pipeline_parallel_size=2) as llm:
-        llama.assert_outputs(generate(llm, [random_prompt(rng, n) for n in (800, 514)], 5))
+def test_two_pipeline_stages_measure_and_serve_as_one(llama, kept, rng):
+    """A NaN in the first stage fails its request too."""
+    prompts = [random_prompt(rng, n) for n in (800, 514, 400)]
+    prompts[2][200] = 0
+    with llama.engine(pipeline_parallel_size=2, additional_config={}) as llm:
+        llm.collective_rpc(spoil_a_key, args=(200,))
+        *outputs, bad = generate(llm, prompts, 5)
+    assert bad.outputs[0].finish_reason == "error"
+    assert_same_profile(kept(), llama.profile)
+    with llama.with_profile(kept()):
+        llama.assert_outputs(outputs)
 
 
-def test_a_size_in_bits(llama, rng):
+def test_a_size_in_bits_on_a_release_that_is_untested(llama, monkeypatch, rng):
+    monkeypatch.setattr(turboquant_c_vllm, "TESTED", ("0.1",))
     bits = llama.profile.bits_per_value + 1
     options = {"tqc": {"profile": llama.profile_path, "bits": bits}}
     with (
+        mock.patch("turboquant_c.vllm._self_check.logger") as logger,
         llama.engine(additional_config=options) as llm,
         llama.with_profile(llama.profile.with_bits(bits)),
     ):
         llama.assert_outputs(generate(llm, [random_prompt(rng, 600)], 4))
+    logger.warning.assert_called_once_with(mock.ANY, "tqc", metadata.version("vllm"))
 
 
 @pytest.mark.parametrize(
@@ -54,6 +82,7 @@ def test_a_size_in_bits(llama, rng):
         ({"kv_cache_dtype_skip_layers": ["1"]}, "cannot serve --kv-cache-dtype-skip-layers"),
         ({"additional_config": {"tqc": {"bit": 3}}}, "with the keys .* not {'bit': 3}"),
         ({"additional_config": {"tqc": {"profile": "absent.tqp"}}}, "absent.tqp"),
+        ({"hf_overrides": {"rope_parameters": ROPE}}, "rope_theta was 10000"),
     ],
     ids=str,
 )
@@ -87,24 +116,24 @@ def test_layers_that_are_refused(arguments, cause):
 
 
 def test_a_checkpoint_has_the_identity_that_transformers_finds(llama, tmp_path):
-    def identity(folder):
-        return Checkpoint.find(str(folder), None, None).identity(LAYERS)
-
-    assert identity(llama.folder).weights == hf.identity(llama.model).weights != ""
     llama.model.save_pretrained(tmp_path, max_shard_size="200KB")
     assert len(list(tmp_path.glob("*.safetensors"))) > 1
-    before = identity(tmp_path)
-    assert before.weights == identity(llama.folder).weights
-    shutil.copy(llama.profile_path, tmp_path)
-    assert identity(tmp_path) == before
-    config = Path(tmp_path, "config.json")
-    config.write_text(json.dumps(json.loads(config.read_text()) | {"rms_norm_eps": 0.1}))
-    assert identity(tmp_path).fingerprint != before.fingerprint
+    found = tq.ModelIdentity.of("", attention_matrices(tmp_path, LAYERS))
+    assert found.weights == hf.identity(llama.model).weights != ""
 
 
-def test_a_fault_word_is_raised_by_a_later_step():
-    watch = FaultWatch(torch.device("cpu"))
-    watch.poll().fill_(BAD_BLOCK)
-    watch.poll()
+@pytest.mark.parametrize("dtype", [torch.float8_e4m3fn, torch.bfloat16, torch.int32], ids=str)
+def test_any_weight_changes_the_key_of_a_kept_profile(dtype):
+    def digest(values):
+        return weights_digest(torch.nn.ParameterList([torch.nn.Parameter(values.to(dtype), False)]))
+
+    values = torch.arange(15.0).reshape(3, 5).T
+    assert digest(values) == digest(values.clone()) != digest(values + (values == 7))
+
+
+def test_a_bad_table_is_raised_by_a_later_step():
+    faults = Faults(torch.device("cpu"), 8)
+    faults.common.fill_(BAD_BLOCK)
+    faults.begin_step()
     with pytest.raises(ValueError, match="is not a block of its pool"):
-        watch.poll()
+        faults.begin_step()

@@ -6,13 +6,13 @@ from itertools import pairwise
 from hypothesis import given
 from hypothesis import strategies as st
 
-from turboquant_c.vllm._packing import Share, pack
+from turboquant_c.vllm._packing import Kind, Share, pack
 
-WINDOW = Share(128 * 8 * 512, 261)  # 8 KV heads of 128, in bfloat16
-PAGES = Share(128 * 8 * 104, None)  # at 3 bits
+WINDOW = Share(128 * 8 * 512, Kind("window", 261))  # 8 KV heads of 128, in bfloat16
+PAGES = Share(128 * 8 * 104, Kind("pages", None))  # at 3 bits
 
 layers = st.builds(
-    lambda size, reach: [Share(128 * size, reach), WINDOW],
+    lambda size, reach: [Share(128 * size, Kind("pages", reach)), WINDOW],
     st.integers(1, 5000),
     st.sampled_from([None, 100, 261, 4096]),
 )
@@ -26,7 +26,7 @@ def test_each_share_has_bytes_of_its_own_for_as_long_as_it_needs(ranks, longest)
         taken = defaultdict(list)
         for share, (group, offset) in zip(shares, packing.places(shares), strict=True):
             assert group in packing.groups
-            assert group.kept_tokens == share.kept_tokens
+            assert group.kind == share.kind
             assert offset % 128 == 0
             taken[group] += offset, offset + share.nbytes
         for edges in taken.values():

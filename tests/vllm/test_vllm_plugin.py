@@ -1,6 +1,5 @@
 """The entry point costs nothing and breaks nothing unless `tqc` is chosen."""
 
-import importlib
 import sys
 from importlib import metadata
 
@@ -25,7 +24,6 @@ def as_in_a_new_process(monkeypatch):
 
 def test_it_loads_nothing_of_the_library():
     (entry,) = metadata.entry_points(group="vllm.general_plugins", name="turboquant_c")
-    importlib.reload(turboquant_c_vllm)
     entry.load()()
     assert CUSTOM.get_path() == "turboquant_c.vllm.TurboQuantBackend"
     assert "turboquant_c" not in sys.modules
@@ -37,13 +35,12 @@ def test_it_leaves_another_custom_back_end_alone():
     assert CUSTOM.get_path() == "another.Backend"
 
 
-@pytest.mark.parametrize("version", ["0.34.2", "0.36.0", "0.350.0"])
-def test_another_version_is_refused_only_if_chosen(monkeypatch, version):
-    monkeypatch.setattr(metadata, "version", lambda name: version)
+def test_a_release_that_lacks_a_hook_is_refused_only_if_chosen(monkeypatch):
+    monkeypatch.setattr(metadata, "version", lambda name: "0.360.0")
     monkeypatch.delattr("vllm.config.cache.register_kv_cache_dtype")
     monkeypatch.setattr(sys, "argv", ["vllm", "serve", "model"])
     turboquant_c_vllm.register()
     for flags in ["--kv-cache-dtype", "tqc"], ["--kv-cache-dtype=tqc"]:
         monkeypatch.setattr(sys, "argv", ["vllm", "serve", "model", *flags])
-        with pytest.raises(ImportError, match=f"needs vLLM 0.35, not {version}"):
+        with pytest.raises(ImportError, match=r"vLLM 0\.360\.0: .*'register_kv_cache_dtype'"):
             turboquant_c_vllm.register()

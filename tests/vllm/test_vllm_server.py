@@ -14,7 +14,7 @@ from pathlib import Path
 import openai
 import pytest
 from prometheus_client.parser import text_string_to_metric_families
-from served_models import ENGINE, VOCABULARY, random_prompt
+from served_models import ENGINE, LAYERS, VOCABULARY, assert_same_profile, random_prompt
 
 import turboquant_c as tq
 
@@ -94,13 +94,9 @@ def measured(server):
     return tq.Profile.load(next(Path(os.environ["TURBOQUANT_CACHE"]).glob("profiles/*.tqp")))
 
 
-def widths(profile):
-    return [[(head.keys, head.values) for head in layer.heads] for layer in profile.layers]
-
-
 def test_it_measures_a_profile_whose_ranks_differ_in_width(server, llama, measured):
-    assert widths(measured) == widths(llama.profile)
-    assert any(first != second for first, second in widths(measured))
+    assert_same_profile(measured, llama.profile)
+    assert any(len({(x.keys, x.values) for x in layer.heads}) == 2 for layer in measured.layers)
     assert server.log.read_text().count("measuring a profile") == 1
 
 
@@ -122,6 +118,13 @@ def test_eight_concurrent_requests_each_get_what_they_get_alone(server, llama, m
         ]
         with llama.with_profile(measured):
             llama.assert_answers(prompts, [x.token_ids for x in answers], logits)
+
+    pages = 2 * (3 + 2 + 1 + 1 + 1) * 2 * LAYERS
+    server.wait_until(lambda metrics: metrics["tqc:sealed_pages_total"] >= pages)
+    metrics = server.metrics()
+    assert metrics["tqc:sealed_pages_total"] == pages
+    assert metrics["tqc:bits_per_value"] == measured.bits_per_value
+    assert metrics["tqc:pages_over_limit_total"] < metrics["tqc:checked_pages_total"] <= pages
 
 
 def test_a_cancelled_request_frees_its_blocks(server, rng):

@@ -51,3 +51,23 @@ def _standardized(keys: Array) -> Array:
     """Each channel has a mean of 0 and a length of 1 over the rows, or is all zeros."""
     centred = keys - keys.mean(axis=1, keepdims=True)
     return centred / np.maximum(np.linalg.norm(centred, axis=1, keepdims=True), 1e-12)
+
+
+def pairing_of_shift(unturned: Array, turned: Array) -> Pairing | None:
+    """Each is float32 [rows, dim]: keys at position 0, and the same keys at various others.
+
+    What the square of one channel gains in a turn, that of its partner loses.
+    """
+    unturned, turned = map(np.asarray, (unturned, turned))
+    moved = np.flatnonzero((unturned != turned).any(axis=0))
+    if not len(moved):
+        return None
+    start, end = int(moved[0]) // 2 * 2, int(moved[-1]) // 2 * 2 + 2
+    gains = _standardized((turned**2 - unturned**2)[None, :, start:])[0]
+    correlations = gains[:, 0] @ gains
+    partner = int(correlations.argmin())
+    pairing = Pairing("interleaved", end - start, start)
+    if partner != 1:
+        pairing = Pairing("half", 2 * partner, start)
+    fits = start + pairing.dim <= unturned.shape[-1]
+    return pairing if fits and -correlations[partner] > _LEAST_CORRELATION else None

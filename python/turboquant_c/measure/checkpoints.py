@@ -51,6 +51,8 @@ def reading(name: str, part: str) -> Iterator[None]:
         cause = _first_statement(error)
         if isinstance(error, OSError) and not Path(name).exists():
             cause = f"it is no folder here, and the hub did not supply it ({cause})"
+        elif part == "weights" and config_fields(name).get("quantization_config"):
+            cause += ". The profile of the unquantized model serves a quantized one too"
         raise ValueError(f"cannot load the {part} of {name}: {cause}") from error
 
 

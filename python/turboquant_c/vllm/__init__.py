@@ -3,10 +3,9 @@
 vllm serve MODEL --kv-cache-dtype tqc --attention-backend CUSTOM
 """
 
-from turboquant_c_vllm import check_version
+from turboquant_c_vllm import naming_changes
 
-check_version()
-
-from ._backend import TurboQuantBackend  # noqa: E402
+with naming_changes():
+    from ._backend import TurboQuantBackend
 
 __all__ = ["TurboQuantBackend"]

@@ -9,13 +9,25 @@ from vllm.v1.attention.backend import (
     AttentionCGSupport,
     AttentionMetadataBuilder,
 )
-from vllm.v1.core.single_type_kv_cache_manager import FullAttentionManager, SlidingWindowManager
 from vllm.v1.kv_cache_interface import AttentionSpec, KVCacheLayout, KVQuantMode
 
 from turboquant_c_vllm import CACHE_DTYPE
 
 from .._native.library import PAGE_TOKENS
 from ._packing import Group
+from ._prefixes import HistoryManager, PageManager, SlidingPageManager, WindowManager
+
+FIRST_WINDOW = f"{CACHE_DTYPE}.window.0"
+_MANAGERS: dict[str, Any] = {
+    "pages": SlidingPageManager,
+    "window": WindowManager,
+    "history": HistoryManager,
+}
+
+
+class Table(NamedTuple):
+    blocks: torch.Tensor
+    resumed: torch.Tensor  # as `PagedBatch.resumed`, in FIRST_WINDOW's table alone
 
 
 class TableBuilder(AttentionMetadataBuilder):
@@ -25,9 +37,15 @@ class TableBuilder(AttentionMetadataBuilder):
 
     def __init__(self, *arguments: Any) -> None:
         super().__init__(*arguments)
+        most = self.vllm_config.scheduler_config.max_num_batched_tokens  # padded requests included
+        self._numbers = torch.zeros(most + 1, dtype=torch.int32, device=self.device)
 
     def build(self, common_prefix_len: int, common_attn_metadata: Any, **_: Any) -> Any:
-        return common_attn_metadata.block_table_tensor[: common_attn_metadata.num_reqs]
+        count = common_attn_metadata.num_reqs
+        table = Table(common_attn_metadata.block_table_tensor[:count], self._numbers[:count])
+        if FIRST_WINDOW in self.layer_names:  # a request has block 0 where it never had a window
+            torch.mul(table.blocks.bool().byte().argmax(dim=1), PAGE_TOKENS, out=table.resumed)
+        return table
 
 
 class GroupBackend(AttentionBackend):
@@ -58,9 +76,11 @@ class GroupBackend(AttentionBackend):
 class GroupLayer(torch.nn.Module, AttentionLayerBase):
     def __init__(self, group: Group, block_bytes: int) -> None:
         super().__init__()
-        self.name = f"{CACHE_DTYPE}.keeps_{group.kept_tokens or 'all'}.{group.number}"
+        pool, kept_tokens = self.kind = group.kind
+        kind = f"sliding_{kept_tokens}" if pool == "pages" and kept_tokens else pool
+        self.name = f"{CACHE_DTYPE}.{kind}.{group.number}"
         self.kv_cache = torch.tensor([])  # until vLLM binds its own
-        self._kept_tokens, self._block_bytes = group.kept_tokens, block_bytes
+        self._block_bytes = block_bytes
 
     def get_attn_backend(self) -> type:
         return GroupBackend
@@ -74,9 +94,10 @@ class GroupLayer(torch.nn.Module, AttentionLayerBase):
             dtype=torch.uint8,
             kv_quant_mode=KVQuantMode.CUSTOM,
         )
-        if self._kept_tokens is None:
-            return FullAttentionManager.layer_config(spec)
-        return SlidingWindowManager.layer_config(spec, sliding_window=self._kept_tokens)
+        pool, kept_tokens = self.kind
+        if kept_tokens is None:
+            return PageManager.layer_config(spec)
+        return _MANAGERS[pool].layer_config(spec, sliding_window=kept_tokens)
 
 
 class Pool(NamedTuple):

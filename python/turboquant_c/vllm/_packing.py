@@ -10,7 +10,7 @@ for good or until they are some way behind. A group's block holds a *share* of s
 
 from collections import Counter
 from collections.abc import Sequence
-from typing import NamedTuple
+from typing import Literal, NamedTuple
 
 from .._native.library import PAGE_TOKENS
 
@@ -18,16 +18,21 @@ _MOST_GROUPS = 12  # the scheduler does some work for each, for every request an
 _TYPICAL_TOKENS = 8192  # the length of request for which the size of a block is chosen
 
 
+class Kind(NamedTuple):
+    pool: Literal["pages", "window", "history"]  # the last is the window of a layer with no pages
+    kept_tokens: int | None  # None: for good
+
+
 class Share(NamedTuple):
     """What one pool of one layer takes of a block."""
 
     nbytes: int
-    kept_tokens: int | None  # None: for good
+    kind: Kind
 
 
 class Group(NamedTuple):
-    kept_tokens: int | None
-    number: int  # among the groups that keep as many tokens
+    kind: Kind
+    number: int  # among the groups of that kind
 
 
 class Place(NamedTuple):
@@ -47,7 +52,7 @@ class Packing(NamedTuple):
     def request_bytes(self, tokens: int) -> float:
         """What a request of about this length holds while it decodes, on average."""
         entries = -(-tokens // PAGE_TOKENS)
-        kept = (group.kept_tokens or tokens for group in self.groups)
+        kept = (group.kind.kept_tokens or tokens for group in self.groups)
         return self.block_bytes * sum(min(entries, 1 + (n - 1) / PAGE_TOKENS) for n in kept)
 
 
@@ -55,10 +60,10 @@ def pack(ranks: Sequence[Sequence[Share]], longest_request: int) -> Packing:
     """Tries each size of block that some of a rank's shares fill exactly."""
     sizes = set()
     for shares in ranks:
-        filled: Counter[int | None] = Counter()
+        filled: Counter[Kind] = Counter()
         for share in shares:
-            filled[share.kept_tokens] += share.nbytes
-            sizes.add(filled[share.kept_tokens])
+            filled[share.kind] += share.nbytes
+            sizes.add(filled[share.kind])
     largest_share = max(share.nbytes for shares in ranks for share in shares)
     tokens = min(longest_request, _TYPICAL_TOKENS)
     return min(
@@ -69,17 +74,19 @@ def pack(ranks: Sequence[Sequence[Share]], longest_request: int) -> Packing:
 
 def _packing_at(block_bytes: int, ranks: Sequence[Sequence[Share]]) -> Packing:
     places = (place for shares in ranks for place in _fit(shares, block_bytes))
-    return Packing(block_bytes, tuple(dict.fromkeys(place.group for place in places)))
+    groups = dict.fromkeys(place.group for place in places)
+    # vLLM learns where requests part from the group that it asks first.
+    return Packing(block_bytes, tuple(sorted(groups, key=lambda x: bool(x.kind.kept_tokens))))
 
 
 def _fit(shares: Sequence[Share], block_bytes: int) -> list[Place]:
     """Puts each share into the first group that has room."""
     filled: Counter[Group] = Counter()
     places = []
-    for nbytes, kept_tokens in shares:
-        group = Group(kept_tokens, 0)
+    for nbytes, kind in shares:
+        group = Group(kind, 0)
         while filled[group] + nbytes > block_bytes:
-            group = Group(kept_tokens, group.number + 1)
+            group = Group(kind, group.number + 1)
         places.append(Place(group, filled[group]))
         filled[group] += nbytes
     return places

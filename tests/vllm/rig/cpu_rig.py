@@ -33,5 +33,12 @@ class Rig(CpuPlatform):
         return selected_backend.get_path()
 
     @classmethod
+    def check_and_update_config(cls, vllm_config):
+        """As on a GPU, a step is scheduled before the last one's outputs are read."""
+        chosen = vllm_config.scheduler_config.async_scheduling
+        super().check_and_update_config(vllm_config)
+        vllm_config.scheduler_config.async_scheduling = chosen
+
+    @classmethod
     def import_kernels(cls):
         pass
