@@ -18,7 +18,7 @@ TRYOUT_SECONDS = 0.5
 HOPELESS = 1.5
 
 # The relative error of a rounded Gaussian vector.
-FORMAT_ERROR = {"tq3": 0.19, "tq4": 0.10, "q4_0": 0.09, "q8_0": 0.006}
+FORMAT_ERROR = {"tq2": 0.37, "tq3": 0.19, "tq4": 0.10, "q4_0": 0.09, "q8_0": 0.006}
 # What float16 and bfloat16 arithmetic may add.
 ARITHMETIC_ERROR = 0.02
 
@@ -36,6 +36,7 @@ class Entry(NamedTuple):
     tolerance: float
     bytes_read: int = 0  # by one run, from beyond the caches
     before: Callable[[], Any] = lambda: None  # precedes each run, and is not timed
+    repeats: int = 1  # how many times a run does the workload
 
 
 class Contender(NamedTuple):
@@ -107,14 +108,14 @@ def seconds_per_run(entry: Entry) -> float:
         start = time.perf_counter()
         entry.run()
         runs, elapsed = runs + 1, elapsed + time.perf_counter() - start
-    return elapsed / runs
+    return elapsed / runs / entry.repeats
 
 
 def try_out(name: str, entry: Entry, best_seconds: float) -> tuple[float, float]:
     """The entry's shortest time for a run, and its error."""
     start = time.perf_counter()
     output = entry.run()
-    seconds = time.perf_counter() - start
+    seconds = (time.perf_counter() - start) / entry.repeats
     error = entry.error_of(output)
     if not error <= entry.tolerance:
         raise WrongOutputError(
@@ -136,7 +137,8 @@ def best_entry(contender: Contender, units: int) -> tuple[Entry, Timing]:
         tryouts[entry.setting] = seconds * 1e9 / units
         if seconds < best_seconds:
             best_seconds = seconds
-            best = entry, Timing(entry.setting, error, entry.bytes_read / units, tryouts, [])
+            bytes_per_unit = entry.bytes_read / entry.repeats / units
+            best = entry, Timing(entry.setting, error, bytes_per_unit, tryouts, [])
     return best
 
 

@@ -11,11 +11,13 @@ import turboquant_c as tq
 from . import codec, step
 from .attention import Problem, cache_name, ggml_attention, our_cache, ours, torch_attention
 from .machine import NativeCode, copies_beyond_cache
+from .profiled import MODEL, profiled_cache
 from .race import Contender, Entry, Workload
 
 FORMATS = ("tq3", "tq4")
 BLOCKS = [f"turboquant {name}" for name in FORMATS]
 CACHE = [cache_name("tq3")]
+PROFILED = [cache_name(MODEL)]
 HOT_WINDOW = ["turboquant float16"]
 GGML_F16 = ["ggml f16 matmul", "ggml f16 flash"]
 UNGROUPED_PEERS = [*GGML_F16, "torch sdpa"]
@@ -49,7 +51,7 @@ def attention_workload(problem: Problem, contenders: list[Contender], note: str 
 
 def against_peers(native: NativeCode, **shape: int) -> Workload:
     problem = Problem(**shape)
-    contenders = [our_cache(problem, name) for name in FORMATS]
+    contenders = [profiled_cache(problem), *(our_cache(problem, name) for name in FORMATS)]
     contenders += [ours(problem, name) for name in (*FORMATS, "float16")]
     contenders += [ggml_attention(native, problem, "f16", "matmul", g) for g in problem.groupings]
     contenders += [ggml_attention(native, problem, "f16", "flash")]
@@ -122,7 +124,8 @@ ROWS = {
         partial(against_peers, query_heads=32, kv_heads=8, tokens=4096), GROUPED_DECODE
     ),
     "decode-32k": Row(
-        partial(against_peers, query_heads=32, kv_heads=8, tokens=32768), GROUPED_DECODE
+        partial(against_peers, query_heads=32, kv_heads=8, tokens=32768),
+        [Target(PROFILED, by_vector_width(6.5, 3.5), FLOAT_PEERS), *GROUPED_DECODE],
     ),
     "decode-ungrouped": Row(
         partial(against_peers, query_heads=8, kv_heads=8, tokens=32768),
@@ -134,7 +137,11 @@ ROWS = {
     ),
     "prefill": Row(
         partial(against_peers, query_heads=32, kv_heads=8, tokens=4096, queries=512),
-        [Target(CACHE, by_vector_width(4, 2.3), FLOAT_PEERS), Target(HOT_WINDOW, 1, FLOAT_PEERS)],
+        [
+            Target(PROFILED, by_vector_width(5, 2.3), FLOAT_PEERS),
+            Target(CACHE, by_vector_width(4, 2.3), FLOAT_PEERS),
+            Target(HOT_WINDOW, 1, FLOAT_PEERS),
+        ],
     ),
     "quantize": Row(
         codec.quantize,
