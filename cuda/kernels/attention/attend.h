@@ -8,7 +8,8 @@ namespace tq::gpu {
 
 // Attends to the stretches whose values have a plane in `space`. Returns a bit for each space met.
 template <typename Team>
-TQ_DEVICE int walk(Attender<Team> &self, const AttendArgs &args, Range steps, int space) {
+TQ_DEVICE int walk(Attender<Team> &self, const AttendArgs &args, int space) {
+    Range steps = steps_of_split<Team::kTokens>(args, self.reach.any, self.team.split);
     int spaces = 0;
     TQ_NO_UNROLL
     for (int s = 0; s < args.segment_count && steps.end > 0; s++) {
@@ -34,19 +35,16 @@ attend_kernel(TQ_KERNEL_ARGUMENT AttendArgs args) {
     const Team team = find_team<Team>(args);
     clear_wides(own_queries<Team>(), Team::kWarpRows * kRowWides); // rows past the last stay so
     await_earlier_kernels();
-    Attender<Team> self = {
-        args, team, reach_of_rows(args, team.rows), {nullptr, -1, kPlain, kHalves}, {}};
-    const Range steps = steps_of_split<Team::kTokens>(args, self.reach.any, team.split);
-    bool joins = args.continues;
+    Attender<Team> self = {args, team, reach_of_rows(args, team.rows), {}, {}};
     int spaces = 1 << kRotated;
     TQ_NO_UNROLL
     for (int space = kRotated; space < kSpaces; space++) {
         reset(self.softmax);
-        if (spaces & 1 << space) spaces = walk(self, args, steps, space);
+        if (spaces & 1 << space) spaces = walk(self, args, space);
+        const bool joins = args.continues || spaces & ((1 << space) - 1);
         const bool last_chance = space == kPlain && !joins;
         if (!(spaces & 1 << space) && !last_chance) continue;
         finish_rows(args, team, self.softmax, space, joins, nullptr);
-        joins = true;
     }
 }
 

@@ -27,9 +27,14 @@ struct QueryForm {
     int encoding;
 };
 
-TQ_DEVICE bool same_form(const QueryForm &a, const QueryForm &b) {
-    return a.balance == b.balance && a.first == b.first && a.space == b.space &&
-           a.encoding == b.encoding;
+// What tells one form from another, in as few registers as it takes.
+struct FormName {
+    const uint16_t *balance;
+    int rest = -1;
+};
+
+TQ_DEVICE FormName name_of(const QueryForm &form) {
+    return {form.balance, form.first + 4 * form.space + form.encoding};
 }
 
 template <int kSize>

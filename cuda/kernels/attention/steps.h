@@ -12,7 +12,7 @@ template <typename Team> struct Attender {
     const Problem &args;
     Team team;
     Reach reach;
-    QueryForm prepared;
+    FormName prepared;
     Softmax<Team::kSides> softmax;
 };
 
@@ -46,9 +46,10 @@ TQ_DEVICE void require_queries(Attender<Team> &self, const Stretch &stretch, int
     const int for_floats = term == kQueryRemainders ? kRemainders : kHalves;
     const QueryForm form = {stretch.balance, first, space_of(format, term == kSecondPlane),
                             tq_is_quantized(format) ? for_codes : for_floats};
-    if (same_form(form, self.prepared)) return;
+    const FormName name = name_of(form);
+    if (name.balance == self.prepared.balance && name.rest == self.prepared.rest) return;
     prepare_queries(self.args, self.team, form);
-    self.prepared = form;
+    self.prepared = name;
 }
 
 // Fills the warp's part of the step, and returns the scale of the lane's token.

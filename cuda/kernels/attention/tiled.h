@@ -251,8 +251,7 @@ attend_tiled_kernel(TQ_KERNEL_ARGUMENT BatchArgs args) {
     clear_wides(own_queries<Team>(), Team::kWarpRows * kRowWides); // rows past the last stay so
     clear_wides(own_means<Team>(), team.row_count() * TQ_BLOCK / 4);
     const Problem &problem = tiled_memory<Team>().problem;
-    Attender<Team> self = {
-        problem, team, reach_of_rows(problem, team.rows), {nullptr, -1, kPlain, kHalves}, {}};
+    Attender<Team> self = {problem, team, reach_of_rows(problem, team.rows), {}, {}};
     bool joins = args.continues;
     int spaces = 1 << kRotated;
     TQ_NO_UNROLL
