@@ -2,7 +2,6 @@
 #include <string.h>
 
 #include "calls.h"
-#include "legacy/row_pages.h"
 
 enum { MOST_HEADS = 2, MOST_PAGES = 2 };
 
@@ -75,6 +74,13 @@ void call_tiling(session *state) {
     require_explained(tq_decode_tiled(state->context, &decode, NULL, &error), &error);
 }
 
+/* From docs/format.md. */
+static int64_t row_page_bytes(const tq_page *page, int64_t key_dim, int64_t value_dim) {
+    const int64_t token =
+        tq_row_bytes(page->key_format, key_dim) + tq_row_bytes(page->value_format, value_dim);
+    return TQ_PAGE_TOKENS * token + (page->holds_balance ? (4 * key_dim + 15) / 16 * 16 : 0);
+}
+
 void call_migration(session *state) {
     input *in = &state->in;
     const int64_t key_dim = take_dim(in), value_dim = take_dim(in);
@@ -82,7 +88,7 @@ void call_migration(session *state) {
     page.holds_balance = take_bool(in);
     const int64_t bytes = tq_page_bytes(&page, key_dim, value_dim);
     page.data = take_buffer(in, bytes ? bytes : 16, 1);
-    const int64_t stored = bytes && value_dim ? tq_row_page_bytes(&page, key_dim, value_dim) : 16;
+    const int64_t stored = bytes && value_dim ? row_page_bytes(&page, key_dim, value_dim) : 16;
     uint16_t *row_page = take_buffer(in, stored, 1);
     for (int64_t i = 0; row_page && !rarely(in) && i < stored / 2 && i < key_dim + 8; i++) {
         row_page[stored / 2 - 1 - i] = (uint16_t)(0x3f80 + take_bytes(in, 1)); /* a balance */
