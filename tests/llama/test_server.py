@@ -186,6 +186,15 @@ def test_the_context_shifts(server, stock):
     check_choices(answer, expected)
 
 
+def test_a_regenerated_answer_is_the_first_one_again(random_model, folder):
+    """With the server's default flags, and at 3 bits, where a sealed window would show."""
+    with serving([*LAUNCHER[:-2], "3", "--"], random_model(), folder) as server:
+        server.complete(FIRST[:520])
+        first, again = (server.complete(FIRST[:520], 450) for _ in range(2))
+    assert again["timings"]["cache_n"] == 519
+    assert again["completion_probabilities"][0] == first["completion_probabilities"][0]
+
+
 def test_the_prompt_cache_in_ram_brings_a_conversation_back(random_model, folder, stock):
     with serving(LAUNCHER, random_model(), folder, "-np", 1) as server:
         server.complete(FIRST)

@@ -29,7 +29,7 @@ typedef struct run {
     engine *engine;
     step *steps;
     int step_count;
-    bool has_outputs;
+    int outputs_index;
     atomic_int next_to_seal;
     atomic_bool has_failed; /* a node cannot return an error */
 } run;
@@ -118,7 +118,7 @@ static void seal(tensor *node, int thread, int threads, void *argument) {
 static void note_outputs(tensor *node, int thread, int threads, void *argument) {
     (void)node, (void)threads;
     const step *s = argument;
-    const tensor *outputs = outputs_chosen_by(s->node);
+    const tensor *outputs = s->node->src[1];
     engine *e = s->run->engine;
     while (thread == 0 && e->stepping_count > 0) {
         end_step(e->stepping[--e->stepping_count], outputs->data, outputs->ne[0]);
@@ -260,10 +260,7 @@ static bool check_write(const tensor *node) {
 static bool add_node(run *r, int index) {
     tensor *node = r->original->nodes[index];
     if (writes_a_cache(node) && !check_write(node)) return false;
-    if (outputs_chosen_by(node) && !r->has_outputs) {
-        r->has_outputs = true;
-        add_kernel(r, note_outputs, add_step(r, index), node->flags);
-    }
+    if (index == r->outputs_index) add_kernel(r, note_outputs, add_step(r, index), node->flags);
     side *written = side_written_by(node);
     if (written) return add_write(r, node, written);
     layer *attended = layer_attended_by(node);
@@ -280,6 +277,7 @@ static bool add_node(run *r, int index) {
 static bool add_nodes(run *r) {
     const int nodes = r->original->n_nodes;
     int32_t flags = 0;
+    r->outputs_index = find_choice_of_outputs(r->original);
     for (int index = 0; index < nodes; index++) {
         if (!add_node(r, index)) return false;
     }

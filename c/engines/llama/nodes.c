@@ -110,11 +110,17 @@ side *side_shifted_by(const tensor *node) {
     return is_served ? s : NULL;
 }
 
-const tensor *outputs_chosen_by(const tensor *node) {
-    const tensor *indices = node->src[1];
-    const bool is_chosen = indices && indices->op == HOST_LEAF && indices->type == HOST_I32 &&
-                           strcmp(indices->name, "out_ids") == 0;
-    return is_chosen ? indices : NULL;
+/* It takes computed rows by an input, which older releases leave without a name. */
+int find_choice_of_outputs(const host_graph *graph) {
+    for (int index = graph->n_nodes; index-- > 0;) {
+        const tensor *node = graph->nodes[index], *indices = node->src[1];
+        if (node->op == host.read && owner_of(node->src[0])->op != HOST_LEAF &&
+            indices->op == HOST_LEAF && indices->type == HOST_I32 &&
+            (strcmp(indices->name, "out_ids") == 0 || strncmp(indices->name, "leaf_", 5) == 0)) {
+            return index;
+        }
+    }
+    return -1;
 }
 
 int sides_touched_by(const tensor *node, side *sides[HOST_SOURCES + 1]) {

@@ -25,8 +25,8 @@ layer *layer_attended_by(const tensor *node);
 side *side_written_by(const tensor *node);
 /* The side, if the node turns every cell's keys in place, by shifts that are known beforehand. */
 side *side_shifted_by(const tensor *node);
-/* The indices of the step's tokens that get logits, if the node picks those out. */
-const tensor *outputs_chosen_by(const tensor *node);
+/* The node whose src[1] lists the step's tokens that get logits, or -1. */
+int find_choice_of_outputs(const host_graph *graph);
 /* Every side that a node reads or writes, once each. Gives their number. */
 int sides_touched_by(const tensor *node, side *sides[HOST_SOURCES + 1]);
 

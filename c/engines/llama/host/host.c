@@ -105,7 +105,7 @@ static bool find_operation(const char *name, enum ggml_op *found) {
 }
 
 static bool find_operations(void) {
-    return find_operation("SET_ROWS", &host.write) &&
+    return find_operation("GET_ROWS", &host.read) && find_operation("SET_ROWS", &host.write) &&
            find_operation("FLASH_ATTN_EXT", &host.attend) && find_operation("ROPE", &host.rope) &&
            find_operation("CONCAT", &host.concatenate) &&
            find_operation("MUL_MAT", &host.multiply) && find_operation("VIEW", &host.views[0]) &&

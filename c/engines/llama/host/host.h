@@ -25,7 +25,7 @@ extern struct host {
     int api;
     int index[HOST_WORD_COUNT];
     host_device *cpu;
-    enum ggml_op write, attend, rope, concatenate, multiply;
+    enum ggml_op read, write, attend, rope, concatenate, multiply;
     enum ggml_op views[4];
 } host;
 
