@@ -12,5 +12,5 @@ python -c "import transformers; assert transformers.__version__.startswith('$old
 
 # What is left out starts new processes, or spends its time in torch or in the kernels.
 python -m pytest -q tests/hf --ignore tests/hf/test_real_model.py --ignore tests/hf/test_backends.py \
-    --ignore tests/hf/test_run.py \
+    --ignore=tests/hf/test_{run,rivals,samples,text,torch_prefill}.py \
     -k "not (own_peak_memory or missing_extra or old_transformers or compile_layers)"

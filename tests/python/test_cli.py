@@ -12,6 +12,7 @@ from safetensors.numpy import save_file
 
 import turboquant_c as tq
 from oracle.accuracy import FLOAT_FLOOR
+from turboquant_c._native.library import lib
 from turboquant_c.cli import demo_formats, demo_measures, demo_profile, main
 from turboquant_c.cli.demo_inputs import SAMPLE
 from turboquant_c.cli.demo_roles import role_of
@@ -60,7 +61,12 @@ def test_the_demo_leads_with_a_models_profile(command):
     plain, q4_0, ours = json.loads(out)["results"]
     assert plain["nbytes"] == 30 * 3 * 2560 * 2 * 64 * 2
     assert q4_0["nbytes"] == plain["nbytes"] // 64 * 18  # 32 values take 18 bytes
-    layers = tq.Profile.load(demo_profile.PROFILE).layers
+    profile, new = (
+        demo_profile.automatic_profile(),
+        tq.Profile._made_by(lib.tq_profile_create, 1, b"{}"),
+    )
+    assert profile.tolerance == new.tolerance
+    layers = profile.layers
     assert ours["nbytes"] == sum(tq.estimate_cache_bytes(2560, 3, 64, profile=x)[0] for x in layers)
     assert plain["error"] < 1e-3 < ours["error"] < q4_0["error"]
 

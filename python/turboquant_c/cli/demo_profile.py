@@ -33,6 +33,12 @@ class Result:
     error: float  # on the sample
 
 
+def automatic_profile() -> tq.Profile:
+    """The stored measurements, with the widths that this release chooses from them."""
+    stored = tq.Profile.load(PROFILE)
+    return stored.with_tolerance(stored.tolerance)
+
+
 def _errors(sample: Inputs, layer: tq.LayerProfile, where: dict[str, Any]) -> list[float]:
     """Of float16, q4_0 and the cache."""
     q, k, v = sample.q[:, -SCORED_QUERIES:], sample.k, sample.v
@@ -88,7 +94,7 @@ def _row(result: Result, plain: Result) -> tuple[str, ...]:
 
 
 def show(where: dict[str, Any], as_json: bool) -> None:
-    context, profile = get_context(**where), tq.Profile.load(PROFILE)
+    context, profile = get_context(**where), automatic_profile()
     if as_json:
         report = {"backend": str(context), "threads": context.threads, "tokens": TOKENS}
         results = list(map(asdict, measure(profile, where)))
