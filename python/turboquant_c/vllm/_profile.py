@@ -43,12 +43,11 @@ def common_profile(runner: Any, layers: dict[str, Any], ranks: Ranks) -> tq.Prof
         if config.parallel_config.enable_elastic_ep:
             raise ValueError(f"no profile can be measured under --enable-elastic-ep: {_ADVICE}")
         logger.info("tqc: measuring a profile of %s. It is kept.", model)
-        profile = measure(runner, layers, ranks, *ranks.from_first((model, tokens)))
-        assert profile is not None
+        profile: tq.Profile = measure(runner, layers, ranks, *ranks.from_first((model, tokens)))
         return profile
 
     shapes = dict.fromkeys(range(config.model_config.get_total_num_hidden_layers()))
-    profile: tq.Profile = tq.find_profile(path, model, measured, shapes)
+    profile = tq.find_profile(path, model, measured, shapes)
     profile = profile if bits is None else profile.with_bits(bits)
     ranks.from_first(profile)
     return profile
