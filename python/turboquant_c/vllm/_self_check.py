@@ -1,7 +1,7 @@
 """Whether a release of vLLM that has not been tested still does what the back end relies on.
 
 Made-up requests go through its scheduler and model runner: a long and a short one in one batch, and
-then one that resumes in the first. The first layer's attention has to be that of a `KVCache`.
+then one that resumes in the first. One layer's attention has to be that of a `KVCache`.
 """
 
 import hashlib
@@ -13,7 +13,6 @@ from unittest import mock
 
 import torch
 from vllm import SamplingParams
-from vllm.distributed import get_pp_group
 from vllm.logger import init_logger
 from vllm.pooling_params import PoolingParams
 from vllm.v1.request import Request
@@ -22,12 +21,12 @@ import turboquant_c as tq
 from turboquant_c_vllm import CACHE_DTYPE, installed_version
 
 from ._attention import attention_options, own_layers
-from ._prefixes import HOT_WINDOW, SINK_TOKENS
+from ._prefixes import HOT_WINDOW, SINK_TOKENS, seals
 
 logger = init_logger("vllm.turboquant_c")
 
 _LONG, _SHORT, _SHARED = 660, 20, 520
-_TOLERANCE = 0.03  # of the output's length; a row in the wrong place errs by about all of it
+_TOLERANCE = 0.1  # of an output's length: beyond a GPU kernel's error, and under a misplaced page's
 _MOST_STEPS = 10_000
 
 
@@ -87,7 +86,7 @@ def _new_hashes(request: Any) -> list[bytes]:
 
 
 def _call_witness(worker: Any) -> None:
-    layer = next(iter(own_layers(worker.vllm_config).values()))
+    layer = max(own_layers(worker.vllm_config).values(), key=lambda x: seals(x.sliding_window))
     worker.tqc_witness = _Witness(worker.model_runner, layer)
 
 
@@ -97,7 +96,7 @@ def _hear_witness(worker: Any, lengths: dict[str, int]) -> str | None:
 
 
 class _Witness:
-    """Keeps each request's queries, keys, values and outputs in a rank's first layer."""
+    """Keeps each request's queries, keys, values and outputs in one layer."""
 
     def __init__(self, runner: Any, layer: Any) -> None:
         self._layer, self._patches = layer, ExitStack()
@@ -127,16 +126,14 @@ class _Witness:
 
     def verdict(self, lengths: dict[str, int]) -> str | None:
         self._patches.close()
-        if not get_pp_group().is_first_rank:  # whose keys depend on nothing but the tokens
-            return None
         rows = {
             name: [torch.cat(x) for x in zip(*self._rows[name], strict=True)] for name in lengths
         }
         for name, length in lengths.items():
             hit = length - len(rows[name][0])
-            whole = [
-                torch.cat([x[:hit], y]) for x, y in zip(rows["tqc-long"], rows[name], strict=True)
-            ]
+            shared = hit and hit + SINK_TOKENS  # to the end of the page in which it resumes
+            pairs = zip(rows["tqc-long"], rows[name], strict=True)
+            whole = [torch.cat([first[:shared], own[shared - hit :]]) for first, own in pairs]
             # Tokens that are read again see more pages sealed than they did the first time.
             if not self._is_right(whole, length - _SHORT if hit else 0):
                 return f"attention is wrong for the made-up request {name}: its tables have changed"
