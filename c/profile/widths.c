@@ -8,6 +8,10 @@
 
 #define EXACT TQ_F16 /* stands for the type of a cache's window */
 
+/* An error in a key can hand attention to another key, and a long context has many more of those
+ * than the measuring text. An error in a value costs the same at any length. */
+#define KEY_WEIGHT 8
+
 /* A squared error counts `weight` times. This alone never asks for exact rows. */
 static int narrowest_within(double tolerance, double weight) {
     int format = TQ_TQ2;
@@ -19,7 +23,7 @@ static int narrowest_within(double tolerance, double weight) {
 
 static tq_head_profile with_widths(tq_head_profile head, double tolerance, float limit) {
     const double spread = head.spread;
-    const int keys = narrowest_within(tolerance, spread * spread * (double)head.reach);
+    const int keys = narrowest_within(tolerance, KEY_WEIGHT * spread * spread * (double)head.reach);
     head.key_format = (tq_format)tq_narrowest_safe_format(keys, EXACT, head.spread, limit);
     head.value_format = (tq_format)narrowest_within(tolerance, head.reach);
     return head;

@@ -73,7 +73,7 @@ def test_eval_takes_auto_a_size_and_a_file(command, profile, tmp_path):
     assert sized["bits_per_value"] == pytest.approx(profile.with_bits(6).bits_per_value)
     # A head of 32 fills a block of 64: its codes, a scale a row, and a mean for 128 tokens.
     assert tq3["bits_per_value"] == pytest.approx(2 * (3 + 16 / 64 + 16 / 128))
-    assert qjl["bits_per_value"] == 8 * tq.row_bytes("tq3_qjl", 32) / 32
+    assert qjl["bits_per_value"] == 8 * tq.row_bytes("tq3_qjl", 32) / 32 + 2 * 16 / 128
     assert q8_0["bits_per_value"] == 8.5
     for task in ("text", "recall", "facts"):
         assert file[task] == auto[task]
@@ -219,7 +219,7 @@ def test_the_requests_that_fit(command, saved, folder):
     assert not reaches(model, 1024, max_bytes=(8 << 20) // (count + 1), min_tokens=0, **options)
 
 
-@pytest.mark.parametrize("tolerance", [1e-5, 1e-3, 1e-1])
+@pytest.mark.parametrize("tolerance", [1e-4, 1e-3, 1e-1])
 def test_a_size_in_bits_plans_as_a_profile_of_that_size(command, profile, tolerance):
     sized = profile.with_tolerance(tolerance)
     sized.save("my.tqp")

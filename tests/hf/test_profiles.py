@@ -207,7 +207,7 @@ def test_keys_far_larger_than_those_measured_are_warned_of_once(recwarn):
     hf.enable(model, tokenizer, **EARLY)
     cache_after(model, tokens(200))
     for layer in model.model.layers:
-        layer.self_attn.k_proj.register_forward_hook(lambda module, args, keys: 8 * keys)
+        layer.self_attn.k_proj.register_forward_hook(lambda module, args, keys: 32 * keys)
     for length in (700, 1500):
         cache_after(model, tokens(length))
     assert ["beyond the limit" in str(x.message) for x in recwarn] == [True]

@@ -67,7 +67,7 @@ def widths(spread, reach, tolerance):
             and error**0.5 * spread <= 0.7
         )
 
-    return narrowest(spread**2 * reach, spread), narrowest(reach, 0)
+    return narrowest(8 * spread**2 * reach, spread), narrowest(reach, 0)
 
 
 def layer_record(index, layer, sliding_window=None, rope=None, rope_start=0, rope_dim=None):
