@@ -123,6 +123,28 @@ def test_sequences_side_by_side(compare, unified):
     compare(script, sequences=2, kv_unified=unified)
 
 
+@pytest.mark.parametrize("unified", [False, True])
+@pytest.mark.parametrize("shape", [{}, {"architecture": "gemma2"}], ids=str)
+def test_a_random_life(compare, shape, unified):
+    def script(session):
+        rng, lengths = np.random.default_rng(int(unified)), [0, 0, 0]
+        for turn in range(16):
+            seq, other = rng.permutation(3)[:2].tolist()
+            action = rng.choice(["grow", "cut", "fork", "move"]) if turn > 2 else "grow"
+            if action == "cut" or lengths[seq] > 700:
+                lengths[seq] = int(rng.integers(lengths[seq] + 1))
+                session.cut(lengths[seq], seq)
+            elif action != "grow" and 0 < lengths[other] <= 700:
+                state, lengths[seq] = session.save(other), lengths[other]
+                session.cut(0, seq)
+                session.fork(other, seq) if action == "fork" else session.restore(state, seq)
+            count = int(rng.integers(1, 320))
+            lengths[seq] += count
+            yield session.decode(random_tokens(count, turn), seq)
+
+    compare(script, shape, sequences=3, kv_unified=unified)
+
+
 def test_a_prompt_is_reused_up_to_the_middle_of_a_sealed_page(compare):
     def script(session):
         session.decode(TOKENS[:800])

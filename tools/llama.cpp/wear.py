@@ -78,7 +78,7 @@ def side_by_side(unified: bool, tokens: list[int], start: Callable[..., Session]
     return scored(session, {seq: text[CONTEXT:] for seq, text in enumerate(texts)})
 
 
-CASES = {
+CASES: dict[str, Callable[[list[int], Callable[..., Session]], Logits]] = {
     "no cut": partial(gone_back, "none"),
     "a cut to the end of a prompt": partial(gone_back, "prompt"),
     "a cut elsewhere": partial(gone_back, "elsewhere"),
