@@ -52,9 +52,11 @@ static tq_status cool_oldest(member *own, bool defers, tq_error *error) {
 }
 
 /* What a sliding window frees has to stay until attention is done. That would change the guard's
- * choices, and count against max_bytes. */
-static bool may_free_late(const tq_cache_options *options) {
-    return options->sliding_window == 0 || (options->profile && options->max_bytes == 0);
+ * choices and count against max_bytes, and a CPU would gain nothing. */
+static bool may_free_late(const tq_edit *edit) {
+    const tq_cache_options *options = edit->options;
+    if (options->sliding_window == 0) return true;
+    return options->profile && options->max_bytes == 0 && tq_context_is_gpu(edit->context);
 }
 
 /* A batch has a page due every TQ_PAGE tokens. The many that are due at min_tokens therefore end
@@ -71,7 +73,7 @@ static tq_status take_tokens(member *own, int64_t most, bool defers, tq_error *e
         const int64_t cooled =
             tq_cooled_end(edit->options, next->length - next->drafted) - next->window_start;
         is_last = tq_step_is_done(step) || step->done - own->first >= most ||
-                  next->length == edit->options->min_tokens || !may_free_late(edit->options);
+                  next->length == edit->options->min_tokens || !may_free_late(edit);
         if (cooled == TQ_PAGE && (defers || !is_last)) TQ_TRY(cool_oldest(own, defers, error));
         if (!is_last) TQ_TRY(tq_step_poll(step, error));
     }

@@ -44,7 +44,9 @@ def test_compressed_prompt_continues():
     assert cache.token_ids.tolist() == IDS[:, :150].tolist()
     assert cache.kv_caches[0][0].report()[0].key_pages
     decoded = safetensors.torch.load_file(FOLDER / "sealed-keys.safetensors")["keys"]
-    assert torch.equal(torch.from_numpy(cache.kv_caches[1][0].decode()[0]), decoded)
+    moved = torch.from_numpy(cache.kv_caches[1][0].decode()[0]) - decoded
+    # Its row pages have been migrated, which rounds their scales to bfloat16.
+    assert moved.norm(dim=-1).max() <= 2**-8 * decoded.norm(dim=-1).max()
     before = stored(cache)
     assert cache.crop_to_prefix(IDS) == 150
     assert stored(cache) == before

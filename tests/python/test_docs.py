@@ -37,4 +37,6 @@ def test_examples_run(page, tmp_path, monkeypatch):
 def test_the_reference_names_everything_public():
     words = set(re.findall(r"\w+", (ROOT / "docs" / "python.md").read_text(encoding="utf-8")))
     members = [name for name in vars(tq.KVCache) if not name.startswith("_")]
-    assert {*tq.__all__, *members, *tq.CacheOptions.__annotations__} <= words
+    assert {*tq.__all__, *members} <= words
+    options = set(re.findall(r"`(\w+)`", (ROOT / "docs" / "cache.md").read_text(encoding="utf-8")))
+    assert tq.CacheOptions.__annotations__.keys() <= options

@@ -13,12 +13,13 @@ MODEL = "SmolLM3-3B"
 # Its heads by the formats of their keys and values, as `turboquant-c profile` chooses them.
 HEADS = Counter(
     {
-        ("tq2", "tq2"): 112,
-        ("tq3", "tq3"): 12,
-        ("tq4", "tq3"): 10,
-        ("tq3", "tq2"): 7,
-        ("tq4", "tq4"): 2,
-        ("tq5", "tq4"): 1,
+        ("tq2", "tq2"): 76,
+        ("tq3", "tq2"): 27,
+        ("tq5", "tq3"): 19,
+        ("tq4", "tq2"): 16,
+        ("tq6", "tq3"): 3,
+        ("tq6", "tq4"): 2,
+        ("tq8", "tq4"): 1,
     }
 )
 
