@@ -9,11 +9,13 @@ namespace tq::gpu {
 // Attends to the stretches whose values have a plane in `space`. Returns a bit for each space met.
 template <typename Team>
 TQ_DEVICE int walk(Attender<Team> &self, const AttendArgs &args, int space) {
-    Range steps = steps_of_split<Team::kTokens>(args, self.reach.any, self.team.split);
+    // Found anew each time, which spares the registers that would hold it.
+    const auto reach = [&] { return reach_of_rows(args, self.team.rows).any; };
+    Range steps = steps_of_split<Team::kTokens>(args, reach(), self.team.split);
     int spaces = 0;
     TQ_NO_UNROLL
     for (int s = 0; s < args.segment_count && steps.end > 0; s++) {
-        const Range tokens = take_tokens<Team::kTokens>(steps, args.segments[s], self.reach.any);
+        const Range tokens = take_tokens<Team::kTokens>(steps, args.segments[s], reach());
         const Range stretches = steps_of<TQ_PAGE>(tokens);
         TQ_NO_UNROLL
         for (int index = stretches.begin; index < stretches.end; index++) {
