@@ -105,7 +105,7 @@ def main() -> None:
     if len(tokens) < CONTEXT + MANY * SCORED:
         parser.error(f"{arguments.text} has fewer than {CONTEXT + MANY * SCORED} tokens")
     stock = partial(Session, arguments.model)
-    caches = {"the plug-in": partial(stock, arguments.profile)}
+    caches: dict[str, Callable[..., Session]] = {"the plug-in": partial(stock, arguments.profile)}
     if arguments.q4_0:
         caches["q4_0"] = partial(stock, type_k=Q4_0, type_v=Q4_0)
     rows = []
