@@ -1,5 +1,8 @@
 """Long steps through torch's attention. Without a GPU, torch's CPU kernel stands in."""
 
+import inspect
+from types import SimpleNamespace
+
 import numpy as np
 import pytest
 import torch
@@ -8,6 +11,7 @@ from tiny_models import EARLY, build, generate, left_padded, relative_error
 from torch.nn.attention import SDPBackend, sdpa_kernel
 
 import turboquant_c as tq
+from turboquant_c import hf
 from turboquant_c._kv_cache import torch_prefill
 from turboquant_c.hf import TurboQuantCache
 
@@ -72,14 +76,20 @@ def test_blocks_fit_the_scratch_and_are_never_one_token(monkeypatch, length):
         {"sliding_window": 100},
         {"sink_logits": [0.0] * 6},
         {"window_dtype": "float16"},
-        {"keys": "tq3_qjl"},
-        {"condition_keys": False},
     ],
     ids=str,
 )
 def test_other_attention_stays_with_our_kernels(options):
     assert torch_prefill.kernel_for(make_cache(), *make_tokens(20))
     assert not torch_prefill.kernel_for(make_cache(**options), *make_tokens(20))
+
+
+def test_the_default_chunk_is_long_enough_on_nvidia(monkeypatch):
+    monkeypatch.setattr(torch.version, "hip", None)
+    chunk = inspect.signature(hf.enable).parameters["prefill_chunk_size"].default
+    for count, is_long in (chunk, True), (16, False):
+        queries = SimpleNamespace(is_cuda=True, shape=(1, 8, count, 64))
+        assert torch_prefill.is_long(queries) == is_long
 
 
 @pytest.mark.parametrize("lengths", [[400], [400, 400], [400, 330]], ids=str)
@@ -93,7 +103,7 @@ def test_a_model_reads_its_prompt_that_way(monkeypatch, lengths):
         return step(kernel, cache, q, *kv, **options)
 
     monkeypatch.setattr(torch_prefill, "step", counted)
-    monkeypatch.setattr(torch_prefill, "is_long", lambda q, k: q.shape[2] > 1)
+    monkeypatch.setattr(torch_prefill, "is_long", lambda q: q.shape[2] > 1)
     cache = TurboQuantCache(model, keys="tq8", values="tq8", **EARLY)
     _, logits = generate(model, inputs, cache, prefill_chunk_size=200, max_new_tokens=1)
     assert sum(counts) == 2 * sum(lengths)  # in both layers

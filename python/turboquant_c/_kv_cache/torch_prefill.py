@@ -8,6 +8,7 @@ from collections.abc import Callable
 from itertools import pairwise
 
 import torch
+from torch.backends.cuda import SDPAParams, can_use_flash_attention
 from torch.nn.attention import SDPBackend
 
 from .._native.library import PAGE_TOKENS
@@ -16,9 +17,9 @@ from .cache import KVCache
 # (q, k, v, is_causal=, scale=) gives the output and the log-sum-exp, and perhaps more.
 Kernel = Callable[..., tuple[torch.Tensor, ...]]
 
-# Query rows for a KV head. They share the cost of expanding, and long steps give cuDNN few shapes,
-# for each of which it builds a plan.
-LEAST_ROWS = 8192
+LEAST_TOKENS = 256  # which share the cost of expanding, and of a few launches for each layer
+# cuDNN builds a plan for each shape. Steps of this many query rows a KV head give it few.
+LEAST_ROWS_FOR_CUDNN = 8192
 SCRATCH_BYTES = 64 << 20
 
 _aten = torch.ops.aten
@@ -36,11 +37,11 @@ _KERNELS: dict[tuple[str, int], Kernel] = {
 }
 
 
-def is_long(q: torch.Tensor, k: torch.Tensor) -> bool:
+def is_long(q: torch.Tensor) -> bool:
     """Whether a step of [batch, heads, n, dim] is one to hand to torch."""
     if not q.is_cuda or torch.version.hip:  # on ROCm, the log-sum-exp's base depends on the version
         return False
-    return bool(q.shape[1] * q.shape[2] >= LEAST_ROWS * k.shape[1])
+    return bool(q.shape[2] >= LEAST_TOKENS)
 
 
 def kernel_for(cache: KVCache, q: torch.Tensor, k: torch.Tensor, v: torch.Tensor) -> Kernel | None:
@@ -53,6 +54,9 @@ def kernel_for(cache: KVCache, q: torch.Tensor, k: torch.Tensor, v: torch.Tensor
     if q.shape[3] % 8 or len(cache) == 1:  # which its kernels do not take
         return None
     choice = torch._fused_sdp_choice(q, k, v, is_causal=True, enable_gqa=True)
+    is_short = q.shape[1] * q.shape[2] < LEAST_ROWS_FOR_CUDNN * k.shape[1]
+    if is_short and can_use_flash_attention(SDPAParams(q, k, v, None, 0.0, True, True)):
+        choice = int(SDPBackend.FLASH_ATTENTION)
     return _KERNELS.get((q.device.type, choice))
 
 

@@ -182,7 +182,7 @@ class TurboQuantLayer(CacheLayerMixin):  # type: ignore[misc]
             self._step_padded(step, real, draft=draft)
         elif len(self.rows) == 1:
             _step_row(self.rows[0], queries, keys, values, output, draft=draft)
-        elif torch_prefill.is_long(queries, keys):
+        elif torch_prefill.is_long(queries):
             for row, *tensors in zip(self.rows, *(x.split(1) for x in step[:4]), strict=True):
                 _step_row(row, *tensors, draft=draft)
         else:
@@ -259,7 +259,7 @@ def _step_row(
     *,
     draft: bool,
 ) -> None:
-    is_long = torch_prefill.is_long(queries, keys)
+    is_long = torch_prefill.is_long(queries)
     if is_long and (kernel := torch_prefill.kernel_for(row, queries, keys, values)):
         output.copy_(torch_prefill.step(kernel, row, queries, keys, values, draft=draft))
     else:
