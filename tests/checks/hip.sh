@@ -21,24 +21,32 @@ fi
 build_module hip "-DCMAKE_HIP_FLAGS=$flags" "-DTQ_HIP_ARCHITECTURES=gfx1100;gfx90a" "${toolchain[@]}"
 
 grep -q 'ScratchSize' "$work/log" || fail "clang reported no registers"
-if grep -E 'ScratchSize \[bytes/lane\]: [1-9]' "$work/log"; then fail "these kernels use scratch memory"; fi
 
-# emit SOURCE FLAG...: repeats the build's own command for one target, as far as assembly.
+# emit SOURCE FLAG...: repeats the build's own command as far as assembly, for $target or gfx1100.
 emit() {
-    python - "$work/compile_commands.json" "$@" <<'PYTHON'
+    python - "$work/compile_commands.json" "${target:-gfx1100}" "$@" <<'PYTHON'
 import json, pathlib, shlex, subprocess, sys
 
-database, source, *extra = sys.argv[1:]
+database, target, source, *extra = sys.argv[1:]
 entries = json.loads(pathlib.Path(database).read_text())
 (entry,) = (entry for entry in entries if entry["file"].endswith(f"/{source}.cu"))
 words = shlex.split(entry["command"])
 words = [word for word in words if word != "-c" and not word.startswith(("--offload-arch", "-Rpass"))]
-words += ["--offload-arch=gfx1100", "--cuda-device-only", "-S", "-o", "-", *extra]
+words += [f"--offload-arch={target}", "--cuda-device-only", "-S", "-o", "-", *extra]
 subprocess.run(words, cwd=entry["directory"], check=True)
 PYTHON
 }
 
 emit_ir() { emit "$@" -emit-llvm -O1; }
+
+# clang may reserve scratch for an argument that it then loads again instead, so look at the code.
+reserving=$(awk '/Building HIP object/ { source = $NF } /ScratchSize \[bytes\/lane\]: [1-9]/ { print source }' "$work/log")
+for object in $(sort -u <<<"$reserving"); do
+    for each in gfx1100 gfx90a; do
+        target=$each emit "$(basename "$object" .cu.o)" >"$work/reserving.s"
+        if grep -E '^\s(scratch|buffer)_(load|store)' "$work/reserving.s"; then fail "$object uses scratch memory"; fi
+    done
+done
 
 emit fast >"$work/fast.s"
 echo -n "gfx1100 "
