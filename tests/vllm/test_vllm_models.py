@@ -42,7 +42,7 @@ def test_sliding_windows_softcap_and_sink_logits(kind, settings, tmp_path, kept,
         prompts = [random_prompt(rng, n) for n in (900, 640)]
         with model.with_profile(kept()):
             model.assert_outputs(outputs := generate(llm, prompts, 6))
-            (resumed,) = generate(llm, [prompts[0] + random_prompt(rng, 9)], 8)
+            (resumed,) = generate(llm, [prompts[0] + random_prompt(rng, 9)], 64)
             assert resumed.num_cached_tokens == 896 - 384
             model.assert_read(resumed, resumed=896 - 384, earlier=model.read(outputs[0]))
 
