@@ -54,7 +54,6 @@ static tq_status decode(const side_job *job, tq_error *error) {
 static uint16_t *stored_mean(const side_job *job, int channel) {
     const tq_page_view page = tq_view_of(job->page, job->call->key_dim, job->call->value_dim);
     const tq_side side = job->is_keys ? page.keys : page.values;
-    if (!side.data) __builtin_unreachable(); /* decoding has accepted the page */
     return (uint16_t *)tq_means_of(side, job->dim, channel / TQ_BLOCK) + channel % TQ_BLOCK;
 }
 

@@ -49,7 +49,10 @@ static inline tq_kernel_page tq_describe_page(const tq_page *page) {
 
 /* A view of a page that has been checked, or that the library has made. */
 static inline tq_page_view tq_view_of(const tq_page *page, int64_t key_dim, int64_t value_dim) {
-    return tq_view_page(tq_describe_page(page), (int)key_dim, (int)value_dim, TQ_PAGE, true);
+    const tq_page_view view =
+        tq_view_page(tq_describe_page(page), (int)key_dim, (int)value_dim, TQ_PAGE, true);
+    if (!view.keys.data || !view.values.data) __builtin_unreachable();
+    return view;
 }
 
 static inline void tq_describe_rotations(const tq_rotation *keys, const tq_rotation *values,

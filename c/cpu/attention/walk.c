@@ -37,8 +37,9 @@ static tq_fault attend_to(tq_chunk *chunk, tq_tokens *tokens) {
 
 /* The segment's tokens that some row can reach. */
 static tq_stretches stretches_in_reach(const tq_chunk *chunk, const tq_segment *segment) {
+    const int last = (chunk->span.end - 1) / chunk->batch->group;
     const tq_interval any = {chunk->rows[0].reach.begin,
-                             chunk->rows[chunk->row_count - 1].reach.end};
+                             tq_reach_in(chunk->batch, chunk->sequence->position, last).end};
     const tq_interval held = {(int)segment->position, (int)(segment->position + segment->count)};
     return (tq_stretches){tq_overlap(held, any), held.begin, TQ_PAGE};
 }
@@ -49,7 +50,8 @@ static tq_fault attend_in_segment(tq_chunk *chunk, const tq_segment *segment, tq
     tq_tokens tokens;
     if (segment->pages) {
         const tq_page *page = &segment->pages[first / TQ_PAGE * batch->kv_heads + chunk->kv_head];
-        const tq_page_view view = tq_view_of(page, batch->key_dim, batch->value_dim);
+        const tq_page_view view =
+            tq_view_page(tq_describe_page(page), batch->key_dim, batch->value_dim, TQ_PAGE, true);
         const bool is_last = first + TQ_PAGE >= segment->count;
         tq_point_at_page(chunk, &view, is_last ? NULL : page[batch->kv_heads].data, place, &tokens);
     } else {
