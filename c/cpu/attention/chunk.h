@@ -56,7 +56,8 @@ typedef struct tq_chunk {
     const tq_sequence *sequence;
     int request;
     int kv_head;
-    tq_interval span; /* of `rows`, among the sequence's */
+    tq_interval span;  /* of `rows`, among the sequence's */
+    tq_interval reach; /* of any of them */
     int row_count;
     tq_chunk_row rows[TQ_CHUNK_ROWS];
 

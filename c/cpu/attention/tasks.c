@@ -24,6 +24,8 @@ static void describe_chunk(const tq_batch *batch, const tq_request_plan *own, in
         chunk->rows[r] =
             (tq_chunk_row){head, query, rule.query_position + query, tq_reach_of(rule, query)};
     }
+    chunk->reach = (tq_interval){tq_reach_of(rule, chunk->span.begin / batch->group).begin,
+                                 tq_reach_of(rule, (chunk->span.end - 1) / batch->group).end};
 }
 
 static tq_fault check_head_options(const tq_chunk *chunk) {

@@ -37,11 +37,8 @@ static tq_fault attend_to(tq_chunk *chunk, tq_tokens *tokens) {
 
 /* The segment's tokens that some row can reach. */
 static tq_stretches stretches_in_reach(const tq_chunk *chunk, const tq_segment *segment) {
-    const int last = (chunk->span.end - 1) / chunk->batch->group;
-    const tq_interval any = {chunk->rows[0].reach.begin,
-                             tq_reach_in(chunk->batch, chunk->sequence->position, last).end};
     const tq_interval held = {(int)segment->position, (int)(segment->position + segment->count)};
-    return (tq_stretches){tq_overlap(held, any), held.begin, TQ_PAGE};
+    return (tq_stretches){tq_overlap(held, chunk->reach), held.begin, TQ_PAGE};
 }
 
 static tq_fault attend_in_segment(tq_chunk *chunk, const tq_segment *segment, tq_place place) {
